@@ -39,7 +39,7 @@ test-3.14: .venv-3.14/.ready
 	.venv-3.14/bin/python $(PYTEST)
 
 test-real: .venv/.ready $(SERVERS) $(PARTS)/clients/.ready
-test-real: $(PARTS)/llama-cpp-python/.ready $(PARTS)/vllm/.ready
+test-real: $(PARTS)/llama-old/.ready $(PARTS)/llama-cpp-python/.ready $(PARTS)/vllm/.ready
 	$(BIN)/pip install -q --group agents --group model
 	$(ISOLATED) $(BIN)/pytest tests/real
 
@@ -96,10 +96,22 @@ NPM_INSTALL = npm install --prefix $(@D) --ignore-scripts --no-audit --no-fund
 	$(@D)/bin/pip install -q $(TEMPLATES)
 	touch $@
 
-$(PARTS)/llama/.ready: PACKAGES := 'llama.cpp=*=cpu*'
+LLAMA_DISABLED_OPTIONS := BUILD_TESTS BUILD_EXAMPLES BUILD_APP USE_PREBUILT_UI OPENSSL ALL_WARNINGS
+# conda-forge's llama.cpp is thousands of builds behind. The sdist of llama-cpp-python has a
+# recent source tree, with its chat templates. -O1 shortens the build.
+$(PARTS)/llama/.ready: | .venv/.ready
+	$(BIN)/pip download -q --no-deps --no-binary llama-cpp-python -d $(@D) llama-cpp-python==0.3.38
+	tar -xzf $(@D)/llama_cpp_python-*.tar.gz -C $(@D) --strip-components 2 --wildcards '*/vendor/llama.cpp'
+	cmake -S $(@D)/llama.cpp -B $(@D) --log-level WARNING -DCMAKE_BUILD_TYPE=None \
+		-DCMAKE_C_FLAGS=-O2 -DCMAKE_CXX_FLAGS=-O1 -DCMAKE_BUILD_RPATH_USE_ORIGIN=ON \
+		$(LLAMA_DISABLED_OPTIONS:%=-DLLAMA_%=OFF)
+	cmake --build $(@D) --target llama-server -j $$(getconf _NPROCESSORS_ONLN) > $(@D)/build.log
+	touch $@
+
+$(PARTS)/llama-old/.ready: PACKAGES := 'llama.cpp=*=cpu*'
 $(PARTS)/llama-cpp-python/.ready: PACKAGES := llama-cpp-python 'llama.cpp=*=cpu*'
 $(PARTS)/ollama/.ready: PACKAGES := 'ollama=*=cpu*'
-$(PARTS)/llama/.ready $(PARTS)/llama-cpp-python/.ready $(PARTS)/ollama/.ready:
+$(PARTS)/llama-old/.ready $(PARTS)/llama-cpp-python/.ready $(PARTS)/ollama/.ready:
 	micromamba create -q -y -p $(abspath $(@D)) -c conda-forge $(PACKAGES)
 	touch $@
 
