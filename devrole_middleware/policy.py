@@ -27,6 +27,7 @@ type RepairName = Literal[
     "mixed-results",
     "parallel-calls",
     "call-text",
+    "call-text-result",
     "call-text-reasoning",
     "legacy-calls",
     "content-types",

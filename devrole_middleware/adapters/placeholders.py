@@ -47,7 +47,9 @@ class PlaceholderTable:
         self._values: dict[str, Any] = {}
         self._placeholders: dict[int | str, str] = {}
         self._first_text_by_length: dict[int, str] = {}
-        self._escapes_tags = "orphan-results" in policy.repairs
+        self._escapes_tags = bool(
+            {"orphan-results", "call-text-result"} & policy.repairs
+        )
         has_repairs = policy.repairs or policy.alternate
         self._unread_fields = () if has_repairs else _TOOL_FIELDS
 
@@ -165,7 +167,9 @@ def _is_tuple_of_mappings(value: object) -> bool:
 
 def _can_form_result_tag(text: str) -> bool:
     """Return whether `text` may form `</tool_result`, alone or joined to another."""
-    return "tool_result" in text.casefold() or text.rstrip().endswith(("<", "/"))
+    return bool(
+        re.search("(?i)tool_result|assistant_text", text)
+    ) or text.rstrip().endswith(("<", "/"))
 
 
 def _has_lone_surrogate(text: str) -> bool:

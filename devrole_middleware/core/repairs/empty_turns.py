@@ -19,7 +19,9 @@ def remove_empty_turns(conversation: Conversation) -> RepairResult | None:
     empty_indexes = {
         index
         for index, codes in enumerate(conversation.tool_history.item_codes)
-        if "C" not in codes and role_sequence[index] == "A" and _is_empty(items[index])
+        if "C" not in codes
+        and role_sequence[index] == "A"
+        and is_empty_turn(items[index])
     }
     if empty_indexes:
         matches = _find_turns_with_reasoning(role_sequence)
@@ -34,7 +36,7 @@ def remove_empty_turns(conversation: Conversation) -> RepairResult | None:
     return RepairResult(items)
 
 
-def _is_empty(item: Item) -> bool:
+def is_empty_turn(item: Item) -> bool:
     content = item.content
     if get_escaped_text(content):
         return False

@@ -36,7 +36,6 @@ from .turn_order import split_user_message
 from .views import Conversation
 
 _RESULT_TEMPLATE = split_note_template("<tool_result>\n{text}\n</tool_result>")
-_CLOSING_TAG_START = re.compile(r"<(?=\s*+/\s*+tool_result)", re.IGNORECASE)
 
 
 def convert_orphan_results(conversation: Conversation) -> RepairResult | None:
@@ -133,15 +132,15 @@ def _is_orphan(call_id: str, call_ids: Set[str]) -> bool:
 def _to_user_content(dialect: Dialect, result: Content) -> Content:
     texts, media = parse_content(to_readable_content(result))
     text = merge_texts(texts)
-    text.escaped = _escape_closing_tags(text.escaped)
+    text.escaped = escape_closing_tags(text.escaped, "tool_result")
     text_type = dialect.get_text_type("user")
     content = join_contents([format_note([text], _RESULT_TEMPLATE)], text_type)
     return append_media(content, media, text_type)
 
 
-def _escape_closing_tags(escaped: EscapedText) -> EscapedText:
+def escape_closing_tags(escaped: EscapedText, tag: str) -> EscapedText:
     """Keep a tool's output from closing its tag, and so passing for the user's text."""
     # The text is decoded because JSON can spell any character as an escape.
     text = decode_string(Raw(f'"{str(escaped, "utf-8", "replace")}"'))
-    text, count = _CLOSING_TAG_START.subn("&lt;", text)
+    text, count = re.subn(rf"(?i)<(?=\s*+/\s*+{tag})", "&lt;", text)
     return encode_json(text)[1:-1] if count else escaped

@@ -7,7 +7,7 @@ from ..probes import build_probes
 from . import probe_cases as cases
 from .base import Repair, Stage
 from .call_ids import make_call_ids_unique, shorten_call_ids
-from .call_text import split_call_text
+from .call_text import move_call_text_to_results, split_call_text
 from .content_types import (
     join_message_blocks,
     join_result_blocks,
@@ -99,6 +99,7 @@ REPAIRS = (
         cases.CALL_TEXT_REASONING,
     ),
     Repair("parallel-calls", _ITEMS, split_parallel_calls, build_probes("UPTT")),
+    Repair("call-text-result", _ITEMS, move_call_text_to_results),
     Repair("alternate", _ITEMS, split_tool_results, is_implied_by_alternate=True),
     Repair("mixed-results", _ITEMS, split_tool_results, cases.MIXED_RESULTS),
     Repair("result-images", _ITEMS, move_result_images, cases.RESULT_IMAGES),

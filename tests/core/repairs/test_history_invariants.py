@@ -108,6 +108,7 @@ def test_every_result_directly_follows_its_own_call(api, seed):
         elif kind == "result":
             expected_id, number = pending_calls.pop(0)
             assert call_id == expected_id
+            text = text.rpartition("</assistant_text>\n\n")[2]
             assert text.startswith((f"<T{number}a>", f"<T{number}b>", MISSING_RESULT))
         else:
             assert not pending_calls
