@@ -9,6 +9,7 @@ from ..records import decode_string
 from .base import RepairResult
 from .exchanges import is_correctly_paired, parse_exchanges
 from .raw_values import encode_raw
+from .tool_formats import MAX_COPIED_BYTES
 from .views import Conversation
 
 _match_short_id = re.compile("[0-9A-Za-z]{9}").fullmatch
@@ -55,7 +56,8 @@ def _replace_call_ids(
     for exchange in parse_exchanges(conversation):
         for call in exchange.calls:
             call_id = call.id
-            if call_id in used_ids or not is_valid(call_id):
+            is_costly = len(call_id) > MAX_COPIED_BYTES and len(call.results) > 1
+            if call_id in used_ids or is_costly or not is_valid(call_id):
                 call_id = derive_call_id(call.id, call.index, used_ids)
                 new_ids[call.index] = encode_raw(call_id)
             used_ids.add(call_id)

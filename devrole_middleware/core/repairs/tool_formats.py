@@ -44,6 +44,7 @@ type Record = Any  # a call or a result, whose type depends on the API
 
 # Every piece of a split turn needs these. Without `weight`, masked text is trained on.
 _SHARED_FIELDS = ("name", "weight")
+MAX_COPIED_BYTES = 128  # of a value that is written many times
 
 
 class ToolHistory(Struct, gc=False):
@@ -391,4 +392,8 @@ def _omit_empty(value: Raw) -> Raw:
 
 def _get_shared_fields(item: Item) -> Fields:
     fields = get_other_fields(item)
-    return {name: fields[name] for name in _SHARED_FIELDS if name in fields}
+    return {
+        name: fields[name]
+        for name in _SHARED_FIELDS
+        if name in fields and len(fields[name]) <= MAX_COPIED_BYTES
+    }

@@ -107,7 +107,9 @@ def split_parallel_calls(conversation: Conversation) -> RepairResult | None:
                 continue
             patch.slots[index] = None
             for piece in tool_format.split_calls(conversation.items[index]):
-                result_items = _build_result_items(conversation, [next(calls)], fields)
+                call = next(calls)
+                call_fields = fields if call is exchange.calls[-1] else {}
+                result_items = _build_result_items(conversation, [call], call_fields)
                 patch.additions.setdefault(index, []).extend([piece, *result_items])
             last_call_index = index
         if any(call.results for call in exchange.calls):

@@ -1,11 +1,17 @@
 """A rewrite costs the backend and the host no more than the client's own request."""
 
+import random
+
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from devrole_middleware import Policy, rewrite
+from devrole_middleware.policy import PLACEMENTS, REPAIR_NAMES
 
-from ...support.conversations import APIS, encode_json, rewrite_json
+from ...support.conversations import APIS, encode_json, get_items_field, rewrite_json
 from ...support.histories import (
+    build_call,
     build_calls,
     build_message,
     build_result,
@@ -44,3 +50,39 @@ def test_call_text_cannot_close_its_tag(api):
 def test_text_beside_an_unanswered_call_stays(api):
     body = encode_json(convert_history([USER, build_calls("a", content="Look.")], api))
     assert rewrite(body, api, Policy(repairs={"call-text-result"})) is body
+
+
+def build_wide_request(generator, api, item_count, field_size):
+    """Build a request with one long field among `item_count` calls, results or turns."""
+    long_text = "x" * field_size
+    call_ids = [f"c{index}" for index in range(item_count)]
+    messages = generator.choice(
+        [
+            [build_calls(*call_ids, content="Text."), build_result("c0", "r"), USER],
+            [build_calls(long_text), *[build_result(None, "r")] * item_count],
+            [build_calls(build_call(None, name=long_text), *call_ids), USER],
+            [build_message("assistant", "a")] * item_count,
+            [USER, build_message("system", "s")] * item_count,
+        ]
+    )
+    request = convert_history([USER, *messages], api)
+    items = request[get_items_field(api)]
+    field_name = generator.choice(["name", "weight", "id", "cache_control", "other"])
+    index = generator.randrange(min(3, len(items)))
+    items[index] = {field_name: long_text} | items[index]
+    return request
+
+
+@pytest.mark.parametrize("api", APIS)
+@settings(max_examples=150)
+@given(seed=st.integers(0, 2**32))
+def test_output_is_within_a_constant_factor_of_the_input(api, seed):
+    generator = random.Random(seed)
+    policy = Policy(
+        generator.choice(PLACEMENTS),
+        system_role=generator.random() < 0.5,
+        alternate=generator.random() < 0.5,
+        repairs=generator.sample(REPAIR_NAMES, generator.choice([4, 16, 30])),
+    )
+    body = encode_json(build_wide_request(generator, api, 40, 10_000))
+    assert len(rewrite(body, api, policy)) < 4 * len(body)
