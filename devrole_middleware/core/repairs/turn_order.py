@@ -81,7 +81,7 @@ def join_assistant_turns(conversation: Conversation) -> RepairResult | None:
                 last_index >= 0
                 and not is_call
                 and "R" not in role_sequence[last_index:index]
-                and _can_join(items[first_index], items[index])
+                and _can_join(items[last_index], items[index])
             ):
                 joiner.join_turns(first_index, index)
             else:
@@ -117,7 +117,7 @@ def alternate_client_turns(conversation: Conversation) -> RepairResult | None:
             if (
                 kind is TurnKind.USER
                 and previous_kind is not TurnKind.RESULT
-                and _can_join(items[first_index], items[index])
+                and _can_join(items[last_index], items[index])
             ):
                 joiner.join_turns(first_index, index)
             else:
