@@ -47,7 +47,7 @@ def move_result_images(conversation: Conversation) -> RepairResult | None:
 
 
 def remove_images(conversation: Conversation) -> RepairResult | None:
-    """Replace the images in tool results and before the model's last turn.
+    """Replace the images everywhere but in a final user turn.
 
     An image that the user has just attached stays, so they see the backend's error.
     """
@@ -56,14 +56,15 @@ def remove_images(conversation: Conversation) -> RepairResult | None:
     for result in _list_candidate_results(conversation):
         is_changed |= bool(_replace_images(conversation, result, field, REMOVED_IMAGE))
 
-    end = max(map(conversation.role_sequence.rfind, "ACR")) + 1
-    new_item_ids = set(map(id, conversation.items[end:]))
+    turn_codes = conversation.role_sequence.rstrip("SDx")
+    has_user_turn = turn_codes.endswith("U")
+    last_user_turn = conversation.items[len(turn_codes) - 1] if has_user_turn else None
     if conversation.dialect.supports_content_blocks:
         items = conversation.find_items_by_block(_IMAGE_TYPES)
     else:
         items = conversation.find_items_by_field("images")
     for item in items:
-        if item.role and id(item) not in new_item_ids:
+        if item.role and item is not last_user_turn:
             images = _replace_images(conversation, item, "content", REMOVED_IMAGE)
             is_changed |= bool(images)
     return RepairResult(conversation.items) if is_changed else None

@@ -11,6 +11,7 @@ from devrole_middleware.policy import PLACEMENTS, REPAIR_NAMES
 
 from ...support.conversations import APIS, encode_json, get_items_field, rewrite_json
 from ...support.histories import (
+    IMAGE,
     build_call,
     build_calls,
     build_message,
@@ -86,3 +87,14 @@ def test_output_is_within_a_constant_factor_of_the_input(api, seed):
     )
     body = encode_json(build_wide_request(generator, api, 40, 10_000))
     assert len(rewrite(body, api, policy)) < 4 * len(body)
+
+
+@pytest.mark.parametrize("api", APIS)
+def test_rejected_image_does_not_fail_the_next_request(api):
+    policy = Policy(repairs={"unsupported-images"})
+    messages = [build_message("user", [IMAGE])]
+    assert rewrite_history(messages, api, policy) == "user: (image)"
+    assert rewrite_history([*messages, USER], api, policy) == (
+        "user: [An image was removed, because this model does not accept images.]"
+        " | user: Hi"
+    )
