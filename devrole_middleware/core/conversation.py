@@ -65,12 +65,14 @@ class RequestContext(Struct, frozen=True, gc=False):
         is_continuation: The first item is in the middle of a conversation.
         expects_answer: False for a request that only warms the prompt cache.
         keeps_lone_system: A single leading system item needs no change.
+        extends_stored: The server appends the items to a conversation that it stores.
     """
 
     system_location: SystemLocation = SystemLocation.ITEM
     is_continuation: bool = False
     expects_answer: bool = True
     keeps_lone_system: bool = True
+    extends_stored: bool = False
 
 
 def is_same_speaker(first: Item, second: Item) -> bool:

@@ -192,5 +192,7 @@ def _pop_system_field(conversation: Conversation) -> list[Instruction]:
     content = dialect.get_system_prompt(conversation.body)
     if not content or not is_readable(content):
         return []
+    if conversation.context.extends_stored:  # each turn would store another copy
+        return []
     dialect.set_system_prompt(conversation.body, ABSENT)
     return [Instruction(-1, dialect.build_message("system"), *parse_content(content))]

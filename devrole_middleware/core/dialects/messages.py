@@ -76,7 +76,10 @@ class MessagesDialect(BaseDialect[MessagesBody, MessagesItem]):
         # Nothing can be hoisted into a malformed `system`, as in a continuation.
         is_continuation = thread_type == "continue" or not is_readable(body.system)
         return RequestContext(
-            SystemLocation.FIELD, is_continuation, keeps_lone_system=False
+            SystemLocation.FIELD,
+            is_continuation,
+            keeps_lone_system=False,
+            extends_stored=is_continuation,
         )
 
     def is_exempt(self, item: MessagesItem, media: list[Block]) -> bool:

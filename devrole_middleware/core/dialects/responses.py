@@ -159,6 +159,8 @@ class ResponsesDialect(BaseDialect[ResponsesBody, ResponsesItem]):
             is_continuation,
             expects_answer=not is_warm_up,
             keeps_lone_system=body.instructions is ABSENT,
+            extends_stored=is_continuation
+            and system_location is not SystemLocation.FIELD,
         )
 
     def get_role_sequence(self, items: list[ResponsesItem]) -> str:

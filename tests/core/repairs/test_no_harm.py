@@ -98,3 +98,16 @@ def test_rejected_image_does_not_fail_the_next_request(api):
         "user: [An image was removed, because this model does not accept images.]"
         " | user: Hi"
     )
+
+
+@pytest.mark.parametrize(
+    ("api", "request_fields"),
+    [
+        ("responses", {"instructions": "Persona", "previous_response_id": "resp_1"}),
+        ("responses", {"instructions": "Persona", "conversation": "conv_1"}),
+        ("messages", {"system": "Persona", "thread": {"type": "continue"}}),
+    ],
+)
+def test_system_field_is_not_stored_again_at_each_turn(api, request_fields):
+    body = encode_json({get_items_field(api): [USER], **request_fields})
+    assert rewrite(body, api, Policy(system_role=False)) is body
