@@ -5,6 +5,7 @@ from typing import cast
 from msgspec import Raw
 
 from ..dialects.chat import ChatItem
+from ..dialects.responses import ResponsesItem
 from ..records import (
     ABSENT,
     NULL,
@@ -46,6 +47,14 @@ def _convert_custom_items(conversation: Conversation) -> bool:
         call.arguments = _wrap_custom_input(call.input)
         call.input = ABSENT
     results = [each for each in history.results if each.type != "function_call_output"]
+    items = conversation.items
+    if conversation.context.is_continuation or any(
+        each.type == "item_reference" or not (each.type or each.role)
+        for each in cast(list[ResponsesItem], items)
+    ):
+        # The type of an output must match that of its call, which may be stored.
+        call_ids = set(conversation.call_ids)
+        results = [each for each in results if decode_string(each.call_id) in call_ids]
     for result in results:
         result.type = "function_call_output"
     return bool(calls or results)

@@ -111,3 +111,16 @@ def test_rejected_image_does_not_fail_the_next_request(api):
 def test_system_field_is_not_stored_again_at_each_turn(api, request_fields):
     body = encode_json({get_items_field(api): [USER], **request_fields})
     assert rewrite(body, api, Policy(system_role=False)) is body
+
+
+@pytest.mark.parametrize(
+    "request_fields",
+    [
+        {"input": [], "previous_response_id": "resp_1"},
+        {"input": [{"type": "item_reference", "id": "ctc_1"}]},
+    ],
+)
+def test_output_of_a_stored_custom_call_keeps_its_type(request_fields):
+    output = {"type": "custom_tool_call_output", "call_id": "a", "output": "Done."}
+    body = encode_json(request_fields | {"input": [*request_fields["input"], output]})
+    assert rewrite(body, "responses", Policy(repairs={"legacy-calls"})) is body
