@@ -96,12 +96,16 @@ class MessagesDialect(BaseDialect[MessagesBody, MessagesItem]):
     def find_expired_indexes(
         self, items: list[MessagesItem], role_sequence: str
     ) -> Set[int]:
+        if not any(item.clear_at for item in items):
+            return set()
+        signed_indexes = _find_signed_indexes(items)
         last_user_index = max(role_sequence.rfind("U"), 0)
         return {
             index
             for index in range(last_user_index)
             if items[index].clear_at is not ABSENT
             and decode_string(items[index].clear_at) == "next_user_message"
+            and index not in signed_indexes
         }
 
     def parse_turn(self, items: list[MessagesItem], index: int) -> Turn:
@@ -172,3 +176,20 @@ def _is_program_result(items: list[MessagesItem], index: int) -> bool:
             if caller_type not in ("", "direct"):
                 return True
     return False
+
+
+def _find_signed_indexes(items: list[MessagesItem]) -> set[int]:
+    """Return the indexes that a signed thinking block follows, before a user turn."""
+    indexes = set()
+    is_signed = False
+    for index in reversed(range(len(items))):
+        item = items[index]
+        if item.role == "user":
+            is_signed = False
+        for block in decode_blocks(item.content) if item.role == "assistant" else ():
+            is_signed |= block.type == "redacted_thinking" or is_non_empty(
+                block.signature
+            )
+        if is_signed:
+            indexes.add(index)
+    return indexes

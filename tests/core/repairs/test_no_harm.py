@@ -124,3 +124,20 @@ def test_output_of_a_stored_custom_call_keeps_its_type(request_fields):
     output = {"type": "custom_tool_call_output", "call_id": "a", "output": "Done."}
     body = encode_json(request_fields | {"input": [*request_fields["input"], output]})
     assert rewrite(body, "responses", Policy(repairs={"legacy-calls"})) is body
+
+
+@pytest.mark.parametrize(
+    "thinking",
+    [
+        {"type": "thinking", "thinking": "t", "signature": "SIG"},
+        {"type": "redacted_thinking", "data": "b3BhcXVl"},
+    ],
+)
+def test_signed_thinking_block_keeps_its_prefix(thinking):
+    reminder = build_message("system", "Reminder", clear_at="next_user_message")
+    answer = build_message("assistant", [thinking])
+    first, second = (
+        rewrite_json({"messages": messages}, "messages")["messages"]
+        for messages in ([USER, reminder], [USER, reminder, answer, USER])
+    )
+    assert second == [*first, answer, USER]
