@@ -4,6 +4,7 @@ The steps are: the repairs of items, the placement of instructions, and the repa
 the turn order, which come last because notes create and join user turns.
 """
 
+from copy import replace
 from functools import partial
 
 from msgspec import Struct
@@ -77,6 +78,9 @@ def rewrite_conversation(
     `body` and single items are changed in place, but the list `items` is not.
     """
     conversation = Conversation(dialect, body, items, policy, context)
+    if not policy.system_role:  # no provider deletes a billing line from a note
+        policy = replace(policy, repairs={*policy.repairs, "billing-line"})
+        conversation.policy = policy
     has_repairs = policy.repairs or policy.alternate
     repair_names: list[str] = []
     merged_count = 0

@@ -35,6 +35,7 @@ from enum import StrEnum, auto
 from msgspec import Struct
 
 from ..policy import Policy
+from .content import is_billing_line
 from .conversation import (
     Instruction,
     RequestContext,
@@ -200,9 +201,18 @@ def _replaces_user_turn(
     """
     if run.next_turn.kind is not TurnKind.BOUNDARY or not context.expects_answer:
         return False
-    if instruction is not run.instructions[-1]:
+    if run.user_turn_candidates is None:
+        run.user_turn_candidates = [
+            each for each in run.instructions if not _is_billing_line(each)
+        ] or run.instructions[-1:]
+    candidates = run.user_turn_candidates
+    if instruction is not candidates[-1]:
         return False
-    return context.system_location != SystemLocation.ITEM or len(run.instructions) > 1
+    return context.system_location != SystemLocation.ITEM or len(candidates) > 1
+
+
+def _is_billing_line(instruction: Instruction) -> bool:
+    return bool(instruction.texts) and is_billing_line(instruction.texts[0].escaped)
 
 
 def _plan_notes(

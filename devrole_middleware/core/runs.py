@@ -41,6 +41,7 @@ class Run(Struct, gc=False):
     previous_turn: Turn
     next_index: int
     next_turn: Turn
+    user_turn_candidates: list[Instruction] | None = None
 
 
 def iter_runs(

@@ -141,3 +141,18 @@ def test_signed_thinking_block_keeps_its_prefix(thinking):
         for messages in ([USER, reminder], [USER, reminder, answer, USER])
     )
     assert second == [*first, answer, USER]
+
+
+BILLING_LINE = build_message("system", "x-anthropic-billing-header: cc_version=1;")
+
+
+def test_billing_line_does_not_become_the_user_turn():
+    [message] = rewrite([build_message("system", "Be brief."), BILLING_LINE])
+    assert message["role"] == "system"
+    assert message["content"][1]["text"] == BILLING_LINE["content"]
+
+
+def test_billing_line_is_removed_from_a_system_prompt_that_becomes_a_note():
+    messages = [BILLING_LINE, build_message("system", "Be brief."), USER]
+    actual = rewrite(messages, policy=Policy(system_role=False, note="{text}"))
+    assert actual == [build_message("user", "Be brief.\n\nHi")]
