@@ -117,6 +117,8 @@ def test_only_a_leading_system_prompt_remains(api, data, placement, system_role)
         api,
         Policy(placement, system_role=system_role),
     )
+    if "previous_response_id" in actual:  # a note would be stored at each turn
+        actual.pop("instructions", None)
     roles = ["system"] * ("instructions" in actual or "system" in actual)
     roles += [
         item.get("role") for item in actual[get_items_field(api)] if not is_exempt(item)

@@ -31,9 +31,9 @@ def test_each_of_many_user_turns_keeps_its_own_notes(api):
     assert turns == ["S0U1S2", "A3", "S4U5S6", "A7", "S8U9S10U11S12"]
 
 
-def test_system_field_of_a_continuation_goes_into_the_opening_result():
+def test_system_field_of_an_unstored_continuation_goes_into_the_opening_result():
     request = build_request("OSU", "responses", instructions="<Z0>")
-    request["previous_response_id"] = "resp_1"
+    request |= {"previous_response_id": "resp_1", "store": False}
     policy = Policy(note="[{text}]", system_role=False)
     assert format_messages(rewrite_json(request, "responses", policy)) == [
         "function_call_output: <O0>\n\n[<Z0>\n\n<S1>]",

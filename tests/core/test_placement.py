@@ -3,6 +3,7 @@
 import pytest
 
 from devrole_middleware import Policy
+from devrole_middleware.core.content import Text
 from devrole_middleware.core.conversation import (
     Instruction,
     RequestContext,
@@ -38,7 +39,7 @@ def build_run(codes):
         Instruction(
             index,
             Item("system" if code == "S" else "developer"),
-            ["text"] * (code != "N"),
+            [Text(b"text")] * (code != "N"),
             ["image"] * (code == "I"),
         )
         for index, code in enumerate(codes[1:-1], 1)

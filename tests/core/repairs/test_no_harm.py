@@ -54,7 +54,7 @@ def test_text_beside_an_unanswered_call_stays(api):
 
 
 def build_wide_request(generator, api, item_count, field_size):
-    """Build a request with one long field among `item_count` calls, results or turns."""
+    """Build a request with one long field among `item_count` items."""
     long_text = "x" * field_size
     call_ids = [f"c{index}" for index in range(item_count)]
     messages = generator.choice(
