@@ -98,6 +98,8 @@ def launch(
     message = f"Running {agent.name} on {_describe_model(model, config)}"
     logger.info("%s", message)
     _print_message(f"{message}. Log: {log_path}")
+    if config.settings.dry_run:
+        _print_message("Dry run: every request is forwarded unchanged")
     result = asyncio.run(launch_agent(agent, arguments, model, config))
     with suppress(OSError):  # The terminal is gone after SIGHUP.
         _print_message(f"{_format_counts(result.counts)}. Log: {log_path}")
@@ -149,15 +151,16 @@ def _format_shell_command(
 ) -> str:
     """Return a shell command that runs `agent` against `devrole serve`."""
     command = agent.build_command(Endpoint(_SERVE_URL, "dummy", model), arguments)
-    upstream_url = shlex.quote(config.upstream.base_url)
+    serve_flags = ["--upstream", config.upstream.base_url, "--policy", "inline"]
+    if config.settings.dry_run:
+        serve_flags.append("--dry-run")
     lines = [
         f"{name}={shlex.quote(value)}"
         for name, value in build_added_variables(command).items()
     ]
     lines.append(shlex.join([agent.name, *command.arguments]))
     return escape_control_characters(
-        f"# Needs: devrole serve --upstream {upstream_url} --policy inline\n"
-        + " \\\n".join(lines)
+        f"# Needs: devrole serve {shlex.join(serve_flags)}\n" + " \\\n".join(lines)
     )
 
 

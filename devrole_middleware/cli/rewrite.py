@@ -25,7 +25,7 @@ from ..datasets.files import (
 )
 from ..datasets.lines import LineRewriter
 from .flags import add_middleware_flags, load_settings_from_flags
-from .terminal import CommandError, format_single_line
+from .terminal import CommandError, escape_control_characters, format_single_line
 
 _CLEAR_LINE = "\r\x1b[K"
 _PROGRESS_INTERVAL_SECONDS = 0.1
@@ -57,23 +57,30 @@ def rewrite(file: IO[bytes], output: str, api: str | None, **flags: Any) -> None
     placement for a training row is inline. Files that end in .gz, .zst, .bz2 or .xz
     are compressed.
 
+    A dry run only counts the lines. It does not write the --output file, and copies
+    the input to standard output if there is none.
+
     Exit status: 0 on success, 1 if bad lines were passed on, 2 on failure.
     """
     settings = load_settings_from_flags(flags)
     line_rewriter = LineRewriter(
         settings, DIALECTS[api] if api else None, log=_print_status
     )
+    sink_path = os.devnull if settings.dry_run and output != "-" else output
     try:
-        with _handle_termination_signals(), _open_sink(output) as sink:
-            _reject_same_file(file, sink)
-            show_progress = sys.stderr.isatty() and not sink.isatty()
-            with apply_compression(sink, output, "wb") as compressed_sink:
-                chunks = _read_chunks(file, settings.max_body_size)
-                if show_progress:
-                    chunks = _print_progress(chunks, file)
-                counts = _rewrite_lines(
-                    chunks, compressed_sink, line_rewriter, settings.max_body_size
-                )
+        with (
+            _handle_termination_signals(),
+            _open_sink(sink_path, file) as sink,
+            open(os.devnull, "wb") as null_sink,
+        ):
+            chunks = _read_chunks(file, settings.max_body_size)
+            if sys.stderr.isatty() and not sink.isatty():
+                chunks = _print_progress(chunks, file)
+            if settings.dry_run:
+                # With no output, `rewrite FILE > NEW && mv NEW FILE` would empty FILE.
+                chunks = _copy_chunks(chunks, sink)
+                sink = null_sink
+            counts = _rewrite_lines(chunks, sink, line_rewriter, settings.max_body_size)
     except BrokenPipeError:
         raise
     except OSError as error:
@@ -83,6 +90,10 @@ def rewrite(file: IO[bytes], output: str, api: str | None, **flags: Any) -> None
         f"{counts[name]:,} {name}" for name in ("rewritten", "unchanged", "bad")
     )
     _print_status(f"{counts.total():,} lines: {summary}")
+    if settings.dry_run and output == "-":
+        _print_status("Dry run: the output is the unchanged input")
+    elif settings.dry_run:
+        _print_status(f"Dry run: {escape_control_characters(output)} was not written")
     sys.exit(1 if counts["bad"] else 0)
 
 
@@ -133,14 +144,25 @@ def _read_chunks(file: IO[bytes], max_line_bytes: int) -> Iterator[bytes]:
         raise CommandError(f"cannot read {file_name or 'the input'}: {error}") from None
 
 
+def _copy_chunks(chunks: Iterator[bytes], sink: IO[bytes]) -> Iterator[bytes]:
+    """Yield `chunks`, and write each one to `sink`."""
+    for chunk in chunks:
+        sink.write(chunk)
+        yield chunk
+
+
 @contextmanager
-def _open_sink(output: str) -> Iterator[IO[bytes]]:
+def _open_sink(output: str, source: IO[bytes]) -> Iterator[IO[bytes]]:
+    """Open the path `output`, or standard output for `-`, for the lines of `source`."""
     if output == "-":
+        _reject_same_file(source, sys.stdout.buffer)
         yield sys.stdout.buffer
         sys.stdout.buffer.flush()
-    else:
-        with open_output(Path(os.path.expanduser(output))) as sink:
-            yield sink
+        return
+    with open_output(Path(os.path.expanduser(output))) as sink:
+        _reject_same_file(source, sink)
+        with apply_compression(sink, output, "wb") as compressed_sink:
+            yield compressed_sink
 
 
 def _reject_same_file(source: IO[bytes], sink: IO[bytes]) -> None:

@@ -277,3 +277,44 @@ def test_output_under_unknown_home_directory_is_reported(input_path):
     process = run_cli("rewrite", input_path, "-o", "~no-such-user/output.jsonl")
     assert process.returncode == 2
     assert "cannot write ~no-such-user/output.jsonl" in process.stderr
+
+
+@pytest.fixture(params=["variable", "config file"])
+def dry_run_flags(request, monkeypatch, tmp_path_factory):
+    """Enable a dry run from one source, and return the flags that it needs."""
+    if request.param == "variable":
+        monkeypatch.setenv("DEVROLE_DRY_RUN", "1")
+        return []
+    config_path = tmp_path_factory.mktemp("config") / "devrole.toml"
+    config_path.write_text("dry_run = true")
+    return ["--config", config_path]
+
+
+@pytest.mark.parametrize("output_name", ["input.jsonl", "old.jsonl", "new.jsonl.gz"])
+def test_dry_run_writes_no_file(input_path, tmp_path, dry_run_flags, output_name):
+    (tmp_path / "old.jsonl").write_bytes(b"old")
+
+    def read_directory():
+        return {
+            path: (path.stat().st_ino, path.read_bytes()) for path in tmp_path.iterdir()
+        }
+
+    expected_files = read_directory()
+    output_path = tmp_path / output_name
+    process = run_cli("rewrite", input_path, "-o", output_path, *dry_run_flags)
+    assert read_directory() == expected_files
+    assert (process.returncode, process.stdout) == (0, "")
+    assert process.stderr.splitlines() == [
+        "1 lines: 1 rewritten, 0 unchanged, 0 bad",
+        f"Dry run: {output_path} was not written",
+    ]
+
+
+def test_dry_run_copies_input_to_standard_output(dry_run_flags):
+    data = BOM_UTF8 + INPUT + b" \r\n{\n" + b"x" * 3000 + b"\n" + INPUT.rstrip()
+    process = run_cli("rewrite", "--max-body-size=1000", *dry_run_flags, stdin=data)
+    assert (process.returncode, process.stdout.encode()) == (1, data)
+    assert process.stderr.splitlines()[-2:] == [
+        "4 lines: 2 rewritten, 0 unchanged, 2 bad",
+        "Dry run: the output is the unchanged input",
+    ]

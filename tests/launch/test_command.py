@@ -108,6 +108,31 @@ def test_agent_runs_through_private_proxy(upstream, install_agent):
         socket.create_connection(("127.0.0.1", port))
 
 
+def test_dry_run_forwards_original_request(upstream, install_agent):
+    install_agent("claude", HTTP_AGENT)
+    upstream.routes["/v1/chat/completions"] = {"choices": []}
+
+    result = subprocess.run(
+        build_command(upstream, "claude", "--no-fit"),
+        env=os.environ | {"DEVROLE_DRY_RUN": "1"},
+        input="",
+        capture_output=True,
+        text=True,
+    )
+
+    _, _, body = upstream.requests[-1]
+    assert body["messages"][2] == {"role": "developer", "content": "Late."}
+    assert "Dry run: every request is forwarded unchanged" in result.stderr
+
+
+def test_printed_command_keeps_dry_run(upstream):
+    result = run_cli(
+        "launch", "codex", "--upstream", upstream.url, "--print", "--dry-run"
+    )
+
+    assert result.stdout.splitlines()[0].endswith(" --dry-run")
+
+
 @pytest.mark.parametrize(
     ("signal_number", "status"), [(signal.SIGINT, -2), (signal.SIGKILL, 137)]
 )
