@@ -21,7 +21,7 @@ from devrole_middleware import (
 )
 from devrole_middleware.core.dialects import DIALECTS
 from devrole_middleware.datasets.lines import LineRewriter
-from devrole_middleware.fitting.flows import HTTPRequest
+from devrole_middleware.fitting.backend import HTTPRequest
 from devrole_middleware.pipeline import Pipeline
 from devrole_middleware.settings import load_settings
 from tests.support.conversations import (

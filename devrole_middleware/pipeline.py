@@ -3,16 +3,14 @@
 from collections.abc import Callable
 from copy import replace
 from time import monotonic
-from typing import Any
 
 from msgspec import Struct
 
 from .core.dialects import Dialect
 from .core.report import Report
 from .errors import BodyParseError, RequestError
-from .fitting.blocking import run_blocking
+from .fitting.backend import Backend
 from .fitting.credentials import get_load_options
-from .fitting.flows import Backend, SendRequest
 from .fitting.resolution import Resolution
 from .fitting.resolver import PolicyResolver, log_info
 from .policy import Placement, Policy, as_policy
@@ -21,7 +19,7 @@ from .request.rewriting import RewriteResult, rewrite_request
 from .settings import Settings, build_final_config
 
 # A backend, or a function that selects one by the request's model.
-type BackendSource[Send] = Backend[Send] | Callable[[str], Backend[Send] | None] | None
+type BackendSource = Backend | Callable[[str], Backend | None] | None
 
 
 class ProcessedRequest(Struct, gc=False):
@@ -58,37 +56,15 @@ class Pipeline:
         self._log = log or log_info
         self.resolver = PolicyResolver(fit=settings.fit, log=log, clock=clock)
 
-    def process_request(
+    async def process_request(
         self,
         body: bytes,
         dialect: Dialect,
         *,
         encoding: str = "",
-        backend: BackendSource[SendRequest] = None,
-        policy: Policy | Placement | None = None,
-    ) -> ProcessedRequest | None:
-        """Do as `process_request_async` does, but block while `backend` is probed."""
-        return run_blocking(
-            self.process_request_async(
-                body,
-                dialect,
-                encoding=encoding,
-                backend=backend,
-                policy=policy,
-                is_blocking=True,
-            )
-        )
-
-    async def process_request_async(
-        self,
-        body: bytes,
-        dialect: Dialect,
-        *,
-        encoding: str = "",
-        backend: BackendSource[Any] = None,
+        backend: BackendSource = None,
         policy: Policy | Placement | None = None,
         is_frame: bool = False,
-        is_blocking: bool = False,
     ) -> ProcessedRequest | None:
         """Rewrite `body` for `backend`, and call the `on_rewrite` hook.
 
@@ -97,7 +73,6 @@ class Pipeline:
             backend: The destination, if it is known.
             policy: Replaces every other source of a policy, for this request.
             is_frame: `body` is a WebSocket frame.
-            is_blocking: The `send` of `backend` is synchronous, so never suspend.
 
         Returns:
             None if `body` cannot be parsed and must be forwarded as it is.
@@ -117,13 +92,12 @@ class Pipeline:
             resolver = self.resolver
             resolution = resolver.get_cached_resolution(model, api, config, backend)
             if resolution is None:
-                resolution = await resolver.resolve_policy_async(
+                resolution = await resolver.resolve_policy(
                     model,
                     api,
                     config,
                     backend,
                     load_options=get_load_options(request),
-                    is_blocking=is_blocking,
                 )
             result = rewrite_request(request, resolution.policy, is_frame=is_frame)
             server = resolution.server
@@ -135,7 +109,6 @@ class Pipeline:
                     resolution,
                     backend,
                     load_options=get_load_options(request),
-                    is_blocking=is_blocking,
                 )
         except BodyParseError:
             return None
@@ -163,13 +136,11 @@ class Pipeline:
         return result
 
 
-def _select_backend[Send](
-    request: ParsedRequest, source: BackendSource[Send]
-) -> Backend[Send] | None:
+def _select_backend(request: ParsedRequest, source: BackendSource) -> Backend | None:
     backend = source(request.model) if callable(source) else source
     if backend and not getattr(request.body, request.dialect.items_field):
         # Ollama's request to unload a model has no conversation.
-        return replace(backend, send=None)
+        return replace(backend, sender=None)
     return backend
 
 

@@ -7,7 +7,9 @@ import pytest
 
 from devrole_middleware.core.dialects import DIALECTS
 from devrole_middleware.errors import RequestError
-from devrole_middleware.fitting.flows import Backend, HTTPResponse
+from devrole_middleware.fitting.backend import Backend, HTTPResponse
+from devrole_middleware.fitting.blocking import run_blocking
+from devrole_middleware.fitting.senders import AsyncSender, BlockingSender
 from devrole_middleware.pipeline import Pipeline
 from devrole_middleware.policy import Policy
 from devrole_middleware.settings import load_settings
@@ -23,16 +25,19 @@ def process_request(request):
     def process(body, server=None, *, api="chat", headers=(), policy=None, **options):
         pipeline = Pipeline(load_settings(options))
         is_sync = request.param == "sync"
-        send = server and (server.send if is_sync else server.send_async)
-        backend = server and Backend("http://upstream.test", send, headers, "key=1")
-        method = pipeline.process_request if is_sync else pipeline.process_request_async
-        result = method(
+        backend = None
+        if server:
+            sender = AsyncSender(server.send_async)
+            if is_sync:
+                sender = BlockingSender(server.send)
+            backend = Backend("http://upstream.test", sender, headers, "key=1")
+        coroutine = pipeline.process_request(
             encode_json(body),
             DIALECTS[api],
             backend=lambda model: backend,
             policy=policy,
         )
-        return result if is_sync else asyncio.run(result)
+        return run_blocking(coroutine) if is_sync else asyncio.run(coroutine)
 
     return process
 
@@ -108,9 +113,11 @@ def test_invalid_load_option_is_not_repeated(value):
     server = FakeInferenceServer("ollama", {"m": "qwen3"})
     body = b'{"model": "m", "messages": [{"role": "user", "content": "Hi"}], '
     body += b'"shift": %b, "options": {"num_ctx": %b}}' % (value, value)
-    backend = Backend("http://upstream.test", server.send)
+    backend = Backend("http://upstream.test", BlockingSender(server.send))
     pipeline = Pipeline(load_settings({}))
-    processed = pipeline.process_request(body, DIALECTS["ollama"], backend=backend)
+    processed = run_blocking(
+        pipeline.process_request(body, DIALECTS["ollama"], backend=backend)
+    )
     assert processed.resolution.is_verified
 
 

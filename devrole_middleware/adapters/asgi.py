@@ -9,7 +9,6 @@ from ..conversion import CONVERTERS
 from ..core.dialects import Dialect
 from ..core.records import encode_json
 from ..errors import BodyTooLargeError, ConfigError, RequestError
-from ..fitting.flows import SendRequestAsync
 from ..pipeline import BackendSource, Pipeline
 from ..request.headers import BODY_HEADERS, parse_content_length
 from ..settings import Options, load_settings
@@ -47,7 +46,7 @@ class DevRoleMiddleware:
             "write in asgi.py: application = DevRoleMiddleware(get_asgi_application())"
         )
         self.app = app
-        self._select_backend: BackendSource[SendRequestAsync] = None
+        self._select_backend: BackendSource = None
         self._probe_client: InProcessProbeClient | None = None
         self._is_host_detected = False
         self._config_error: Exception | None = None
@@ -88,7 +87,7 @@ class DevRoleMiddleware:
                 return  # the client disconnected during the upload
             if message.get("more_body"):
                 raise BodyTooLargeError(self._settings.max_body_size)
-            processed = await self._pipeline.process_request_async(
+            processed = await self._pipeline.process_request(
                 message.get("body", b""),
                 dialect,
                 encoding=encoding,
@@ -126,10 +125,11 @@ class DevRoleMiddleware:
         self._pipeline = Pipeline(self._settings)
         if self._settings.upstream:
             from ..fitting.http_client import send_probe_async
+            from ..fitting.senders import AsyncSender
             from .upstreams import create_backend_selector
 
             self._select_backend = create_backend_selector(
-                self._settings, send_probe_async
+                self._settings, AsyncSender(send_probe_async)
             )
 
     def _detect_host(self, scope: Scope) -> None:
@@ -180,7 +180,7 @@ class DevRoleMiddleware:
             message = await receive()
         return message
 
-    def _get_backend(self, scope: Scope) -> BackendSource[SendRequestAsync]:
+    def _get_backend(self, scope: Scope) -> BackendSource:
         if self._probe_client:
             return self._probe_client.create_backend(scope)
         return self._select_backend
@@ -204,7 +204,7 @@ class DevRoleMiddleware:
         text = message.get("text")
         frame = (message.get("bytes") or b"") if text is None else text.encode()
         state = scope["state"]
-        processed = await self._pipeline.process_request_async(
+        processed = await self._pipeline.process_request(
             frame,
             dialect,
             backend=self._get_backend(scope),

@@ -3,7 +3,8 @@
 import asyncio
 from functools import partial
 
-from ..fitting.flows import Backend, HTTPRequest, HTTPResponse, SendRequestAsync
+from ..fitting.backend import Backend, HTTPRequest, HTTPResponse
+from ..fitting.senders import AsyncSender
 from .asgi_types import ASGIApp, Message, Scope
 from .raw_headers import RawHeaders
 
@@ -16,10 +17,10 @@ class InProcessProbeClient:
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
 
-    def create_backend(self, scope: Scope) -> Backend[SendRequestAsync]:
+    def create_backend(self, scope: Scope) -> Backend:
         """Return a backend whose probes have the credentials of the request `scope`."""
         headers = RawHeaders(scope["headers"])
-        return Backend("", partial(self._send_request, scope), headers)
+        return Backend("", AsyncSender(partial(self._send_request, scope)), headers)
 
     async def _send_request(
         self, client_scope: Scope, request: HTTPRequest

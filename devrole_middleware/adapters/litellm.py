@@ -15,13 +15,14 @@ from msgspec import json
 from ..conversion import Json
 from ..core.dialects import DIALECTS, Dialect
 from ..errors import BodyParseError, RequestError
+from ..fitting.backend import Backend
 from ..fitting.blocking import run_blocking
-from ..fitting.flows import Backend
 from ..fitting.http_client import send_probe, send_probe_async
 from ..fitting.learning.learner import PolicyLearner, RetryHandler
 from ..fitting.learning.rejections import REJECTION_STATUSES
 from ..fitting.resolution import Resolution
 from ..fitting.resolver import PolicyResolver
+from ..fitting.senders import AsyncSender, BlockingSender
 from ..policy import Policy
 from ..request.parsing import parse_request
 from ..settings import Options, load_settings
@@ -41,6 +42,8 @@ _API_BY_ASYNC_CALL_TYPE = {
 }
 _SYNC_CALL_TYPES = ("completion", "responses")
 _CALL_STATE_KEY = "devrole_state"
+_ASYNC_SENDER = AsyncSender(send_probe_async)
+_BLOCKING_SENDER = BlockingSender(send_probe)
 
 
 class _CallState:
@@ -100,7 +103,7 @@ class DevRoleCallback(CustomLogger):  # type: ignore[misc]
             ProviderRequest(deployment, dialect, conversation | request),
             resolution,
             select_load_options(upstream_api, kwargs),
-            is_blocking=False,
+            _ASYNC_SENDER,
         )
         if dialect.items_field not in kwargs:
             state.deferred_policy = policy
@@ -127,7 +130,7 @@ class DevRoleCallback(CustomLogger):  # type: ignore[misc]
                     state.request,
                     self._resolve_policy(state.request),
                     select_load_options(dialect.api, body.get("options")),
-                    is_blocking=True,
+                    _BLOCKING_SENDER,
                 )
             )
         if policy and (rewritten := self._rewrite_request(body, dialect, policy)):
@@ -149,9 +152,9 @@ class DevRoleCallback(CustomLogger):  # type: ignore[misc]
         resolution = await self._resolve_policy_async(
             deployment, dialect.api, body.get("options")
         )
-        backend = deployment.create_backend(send_probe_async)
+        backend = deployment.create_backend(_ASYNC_SENDER)
         if handler := self._create_retry_handler(request, resolution, backend):
-            await handler.learn_policy_async()
+            await handler.learn_policy()
 
     def log_failure_event(
         self, kwargs: Json, response_obj: object, start_time: object, end_time: object
@@ -163,28 +166,30 @@ class DevRoleCallback(CustomLogger):  # type: ignore[misc]
         if request is None:
             return
         resolution = self._resolve_policy(request)
-        backend = request.deployment.create_backend(send_probe)
+        backend = request.deployment.create_backend(_BLOCKING_SENDER)
         if handler := self._create_retry_handler(request, resolution, backend):
-            handler.learn_policy()
+            run_blocking(handler.learn_policy())
 
     def _resolve_policy(self, request: ProviderRequest) -> Resolution:
         deployment, dialect, body = request
-        return self._resolver.resolve_policy(
-            deployment.model,
-            dialect.api,
-            self._settings.get_policy_config(deployment.model, dialect.api),
-            deployment.create_backend(send_probe),
-            load_options=select_load_options(dialect.api, body.get("options")),
+        return run_blocking(
+            self._resolver.resolve_policy(
+                deployment.model,
+                dialect.api,
+                self._settings.get_policy_config(deployment.model, dialect.api),
+                deployment.create_backend(_BLOCKING_SENDER),
+                load_options=select_load_options(dialect.api, body.get("options")),
+            )
         )
 
     async def _resolve_policy_async(
         self, deployment: Deployment, api: str, options: Json | None
     ) -> Resolution:
-        return await self._resolver.resolve_policy_async(
+        return await self._resolver.resolve_policy(
             deployment.model,
             api,
             self._settings.get_policy_config(deployment.model, api),
-            deployment.create_backend(send_probe_async),
+            deployment.create_backend(_ASYNC_SENDER),
             load_options=select_load_options(api, options),
         )
 
@@ -214,7 +219,7 @@ class DevRoleCallback(CustomLogger):  # type: ignore[misc]
         self,
         request: ProviderRequest,
         resolution: Resolution,
-        backend: Backend[Any] | None,
+        backend: Backend | None,
     ) -> RetryHandler | None:
         is_unchanged = choose_policy(request.deployment, resolution).placement == "off"
         if backend is None or is_unchanged:

@@ -12,7 +12,7 @@ from litellm.secret_managers.main import get_secret_str
 from ..conversion import Json
 from ..core.dialects import DIALECTS, Dialect
 from ..errors import ConfigError
-from ..fitting.flows import Backend
+from ..fitting.backend import Backend, Sender
 from ..fitting.http_client import create_upstream_backend
 from ..fitting.providers import is_hosted_provider
 from ..request.routes import Routes
@@ -129,19 +129,19 @@ class Deployment(NamedTuple):
         """Return whether the name is Claude's or Gemini's, not a fine-tune's."""
         return self.model.rpartition("/")[2].startswith(("claude-", "gemini-"))
 
-    def create_backend[Send](self, send_probe: Send) -> Backend[Send] | None:
+    def create_backend(self, probe_sender: Sender) -> Backend | None:
         """Describe the upstream, to be probed with the deployment's credentials."""
         can_probe = self.uses_standard_api() and not self.is_converted_by_litellm()
-        send = send_probe if can_probe else None
+        sender = probe_sender if can_probe else None
         try:
-            backend = create_upstream_backend(self.url, self.api_key, send)
+            backend = create_upstream_backend(self.url, self.api_key, sender)
         except ConfigError:
             return None
         headers = dict(backend.headers)
         for name, value in (self.headers or {}).items():
             if isinstance(value, str):
                 headers[name.lower()] = value
-        return Backend(backend.url, send, headers.items(), backend.query)
+        return Backend(backend.url, sender, headers.items(), backend.query)
 
 
 class ProviderRequest(NamedTuple):

@@ -5,8 +5,8 @@ from msgspec import json
 from ..conversion import Json
 from ..core.dialects import DIALECTS
 from ..errors import BodyParseError
+from ..fitting.backend import Sender
 from ..fitting.credentials import get_load_options
-from ..fitting.http_client import send_probe, send_probe_async
 from ..fitting.overflow import hoist_on_overflow
 from ..fitting.resolution import PolicySource, Resolution
 from ..policy import Policy
@@ -32,8 +32,7 @@ async def choose_policy_for_request(
     request: ProviderRequest,
     resolution: Resolution,
     load_options: Json | None,
-    *,
-    is_blocking: bool,
+    sender: Sender,
 ) -> Policy:
     """Do as `choose_policy` does, but hoist if Ollama would drop a note."""
     deployment, dialect, body = request
@@ -47,11 +46,11 @@ async def choose_policy_for_request(
         result = rewrite_request(parse_request(data, dialect), policy)
     except TypeError, ValueError, BodyParseError:
         return policy
-    backend = deployment.create_backend(send_probe if is_blocking else send_probe_async)
+    backend = deployment.create_backend(sender)
     if result is None or backend is None:
         return policy
     _, resolution = await hoist_on_overflow(
-        result, resolution, backend, load_options=load_options, is_blocking=is_blocking
+        result, resolution, backend, load_options=load_options
     )
     return resolution.policy
 

@@ -7,7 +7,7 @@ from ..conversion import CONVERTERS
 from ..core.dialects import Dialect
 from ..core.records import encode_json
 from ..errors import RequestError
-from ..fitting.flows import Backend
+from ..fitting.backend import Backend, Sender
 from ..request.headers import BODY_HEADERS
 from .raw_headers import RawHeaders
 
@@ -40,14 +40,14 @@ class OutgoingRequest:
                 self.is_signed = True
         self.encoding = ",".join(encodings)
 
-    def create_backend[Send](self, send_probe: Send | None) -> Backend[Send]:
+    def create_backend(self, sender: Sender | None) -> Backend:
         """Describe the destination, to be probed with this request's credentials."""
         url = self._request.url
         path, _, query = url.raw_path.decode().partition("?")
         endpoint_url = f"{url.scheme}://{url.netloc.decode()}{path}"
         headers = RawHeaders(self._raw_headers)
         timeout_seconds = self._request.extensions.get("timeout", {}).get("read")
-        return Backend(endpoint_url, send_probe, headers, query, timeout_seconds)
+        return Backend(endpoint_url, sender, headers, query, timeout_seconds)
 
     def build_request(self, body: bytes | None) -> Any:
         """Return a copy of the request with `body`, or the original if it is None."""

@@ -6,12 +6,12 @@ from types import ModuleType
 from typing import Any, NamedTuple, Self, Unpack
 
 from ..errors import RequestError
+from ..fitting.backend import Sender
 from ..fitting.blocking import make_awaitable, run_blocking
-from ..fitting.drivers import is_on_asyncio
 from ..fitting.http_client import send_probe_with, send_probe_with_async
-from ..fitting.learning.learner import PolicyLearner, RetryHandler
+from ..fitting.learning.learner import PolicyLearner
+from ..fitting.senders import AsyncSender, BlockingSender
 from ..pipeline import Pipeline
-from ..policy import Policy
 from ..settings import Options, load_settings
 from .connections import create_sender, get_http_library, get_send_function
 from .dry_run import add_dry_run_logging
@@ -29,8 +29,7 @@ class _Operations(NamedTuple):
     read_body: Callable[[Any], Awaitable[bytes]]
     close_response: Callable[[Any], Awaitable[None]]
     check_for_rejection: Callable[[ModuleType, Any], Awaitable[bool]]
-    learn_policy: Callable[[RetryHandler], Awaitable[Policy | None]]
-    send_probe: Callable[..., Any]
+    probe_sender: Sender
 
 
 class DevRoleTransport:
@@ -92,15 +91,14 @@ class DevRoleTransport:
         if outgoing is None or outgoing.is_signed:
             return await io.send_request(request)
 
-        can_probe = not is_async or is_on_asyncio()
-        backend = outgoing.create_backend(io.send_probe if can_probe else None)
+        can_probe = io.probe_sender.get_task_scope() is not None
+        backend = outgoing.create_backend(io.probe_sender if can_probe else None)
         try:
-            processed = await self._pipeline.process_request_async(
+            processed = await self._pipeline.process_request(
                 await io.read_body(request),
                 outgoing.dialect,
                 encoding=outgoing.encoding,
                 backend=backend,
-                is_blocking=not is_async,
             )
         except RequestError as error:
             return outgoing.build_error_response(error)
@@ -118,7 +116,7 @@ class DevRoleTransport:
             while (
                 handler
                 and await io.check_for_rejection(library, response)
-                and (policy := await io.learn_policy(handler))
+                and (policy := await handler.learn_policy())
             ):
                 await io.close_response(response)
                 result = self._pipeline.rewrite_request(processed.request, policy)
@@ -146,8 +144,7 @@ class DevRoleTransport:
                 library.Request.aread,
                 library.Response.aclose,
                 check_for_rejection_async,
-                RetryHandler.learn_policy_async,
-                partial(send_probe_with_async, library, send),
+                AsyncSender(partial(send_probe_with_async, library, send)),
             )
         else:
             operations = _Operations(
@@ -155,8 +152,7 @@ class DevRoleTransport:
                 make_awaitable(library.Request.read),
                 make_awaitable(library.Response.close),
                 make_awaitable(check_for_rejection),
-                make_awaitable(RetryHandler.learn_policy),
-                partial(send_probe_with, library, send),
+                BlockingSender(partial(send_probe_with, library, send)),
             )
         self._operations[key] = operations
         return operations

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Mapping
 
-from ..fitting.flows import Backend
+from ..fitting.backend import Backend, Sender
 from ..fitting.http_client import create_upstream_backend, import_http_library
 from ..settings import Settings, compile_glob
 
 
-def create_backend_selector[Send](
-    settings: Settings, send: Send
-) -> Callable[[str], Backend[Send] | None]:
+def create_backend_selector(
+    settings: Settings, sender: Sender
+) -> Callable[[str], Backend | None]:
     """Return a function from a model name to its backend, or None if it has none.
 
     Each backend carries the operator's key. Clients' headers never reach it.
@@ -25,10 +25,10 @@ def create_backend_selector[Send](
     backends = []
     for glob, url in url_by_glob.items():
         api_key = api_keys.get(glob) if isinstance(api_keys, Mapping) else api_keys
-        backend = create_upstream_backend(url, api_key, send)
+        backend = create_upstream_backend(url, api_key, sender)
         backends.append((compile_glob(glob), backend))
 
-    def select_backend(model: str) -> Backend[Send] | None:
+    def select_backend(model: str) -> Backend | None:
         for pattern, backend in backends:
             if pattern.match(model):
                 return backend

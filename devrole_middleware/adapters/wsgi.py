@@ -12,7 +12,7 @@ from ..conversion import CONVERTERS
 from ..core.dialects import Dialect
 from ..core.records import encode_json
 from ..errors import BodyTooLargeError, RequestError
-from ..fitting.flows import SendRequest
+from ..fitting.blocking import run_blocking
 from ..pipeline import BackendSource, Pipeline
 from ..request.headers import BODY_HEADERS, parse_content_length
 from ..settings import Options, load_settings
@@ -48,12 +48,15 @@ class DevRoleWSGIMiddleware:
         self.app = app
         self._settings = add_dry_run_logging(load_settings(options))
         self._pipeline = Pipeline(self._settings)
-        self._select_backend: BackendSource[SendRequest] = None
+        self._select_backend: BackendSource = None
         if self._settings.upstream:
             from ..fitting.http_client import send_probe
+            from ..fitting.senders import BlockingSender
             from .upstreams import create_backend_selector
 
-            self._select_backend = create_backend_selector(self._settings, send_probe)
+            self._select_backend = create_backend_selector(
+                self._settings, BlockingSender(send_probe)
+            )
 
     def __call__(
         self, environ: WSGIEnvironment, start_response: StartResponse
@@ -78,12 +81,14 @@ class DevRoleWSGIMiddleware:
 
     def _rewrite_body(self, environ: WSGIEnvironment, dialect: Dialect) -> None:
         """Replace the body in `environ`, with its headers, and store the report."""
-        processed = self._pipeline.process_request(
-            _buffer_body(environ, self._settings.max_body_size),
-            dialect,
-            encoding=environ.get("HTTP_CONTENT_ENCODING", ""),
-            backend=self._select_backend,
-            policy=environ.get(POLICY_ENVIRON_KEY),
+        processed = run_blocking(
+            self._pipeline.process_request(
+                _buffer_body(environ, self._settings.max_body_size),
+                dialect,
+                encoding=environ.get("HTTP_CONTENT_ENCODING", ""),
+                backend=self._select_backend,
+                policy=environ.get(POLICY_ENVIRON_KEY),
+            )
         )
         if processed is None:
             return

@@ -1,6 +1,7 @@
 """Runs the checks of `devrole check`, and finds the policy to recommend."""
 
 from collections.abc import AsyncIterator, Callable
+from functools import partial
 from typing import Literal, NamedTuple
 
 from ..core.dialects import DIALECTS
@@ -50,9 +51,11 @@ async def run_checks(
 
     Raises:
         CheckError: The provider failed in a way that allows no verdict.
+        ProbeError: It rejected a request only when its texts were longer.
     """
-    renderer = TokenCountRenderer(client.api)
-    if rejection := await client.run_flow(renderer.calibrate_padding(), max_tokens):
+    generate = partial(client.send_request, max_tokens=max_tokens)
+    renderer = TokenCountRenderer(client.api, generate)
+    if rejection := await renderer.calibrate_padding():
         raise CheckError(f"a single user message is rejected: {rejection.message}")
 
     tests = {}
@@ -62,26 +65,26 @@ async def run_checks(
         tests[name] = verdict
         on_verdict("tests", name, verdict)
     shapes = {}
-    async for name, verdict in _check_role_sequences(client, renderer, max_tokens):
+    async for name, verdict in _check_role_sequences(client, renderer):
         shapes[name] = verdict
         on_verdict("shapes", name, verdict)
     has_passed = not any(
         each.is_failure for each in [*tests.values(), *shapes.values()]
     )
 
-    resolution = await PolicyResolver(log=lambda _: None).resolve_policy_async(
+    resolution = await PolicyResolver(log=lambda _: None).resolve_policy(
         client.model, client.api, PolicyConfig(Policy()), client.create_backend()
     )
     if resolution.is_verified:
         return CheckResults(has_passed, tests, shapes, resolution.policy, True, "")
-    search = search_policy(
+    result = await search_policy(
+        renderer.render_requests,
         Policy(),
         client.api,
         allow_lossy=False,
         supports_developer_role=has_passed,
         has_prompts=False,
     )
-    result = await client.run_flow(renderer.run_search(search), max_tokens)
     return CheckResults(
         has_passed,
         tests,
@@ -93,13 +96,13 @@ async def run_checks(
 
 
 async def _check_role_sequences(
-    client: ProviderClient, renderer: TokenCountRenderer, max_tokens: int
+    client: ProviderClient, renderer: TokenCountRenderer
 ) -> AsyncIterator[tuple[str, Verdict]]:
     """Yield each role sequence that the API allows, and its verdict."""
 
     async def measure_sequence(role_sequence: str) -> Verdict:
-        flow = renderer.measure_request(build_probe_request(role_sequence, client.api))
-        return Verdict(*await client.run_flow(flow, max_tokens))
+        request = build_probe_request(role_sequence, client.api)
+        return Verdict(*await renderer.measure_request(request))
 
     tool_verdict = await measure_sequence("UCT")
     supports_tools = tool_verdict.verdict in (Outcome.ACCEPTED, Outcome.UNKNOWN)

@@ -14,10 +14,9 @@ from yarl import URL
 
 from ..conversion import CONVERTERS, Completion, Json
 from ..core.dialects import DIALECTS, Dialect
-from ..fitting.flows import Backend, ProbeError, SendRequestAsync
+from ..fitting.backend import Backend, ProbeError
 from ..fitting.learning.rejections import get_effective_status
 from ..fitting.learning.token_counts import (
-    GenerationFlow,
     UnexpectedStatusError,
     parse_generation_response,
     set_output_limit,
@@ -81,25 +80,13 @@ class ProviderClient:
         self._headers = CONVERTERS[self.api].build_auth_headers(self._api_key)
         self._requires_max_completion_tokens = False
 
-    def create_backend(self) -> Backend[SendRequestAsync]:
+    def create_backend(self) -> Backend:
         """Describe this provider to the resolver."""
         headers = self._headers.items()
         return create_backend(self._session, self.upstream, self.api, headers)
 
     def redact_key(self, text: str) -> str:
         return text.replace(self._api_key, "<key>") if self._api_key else text
-
-    async def run_flow[T](self, flow: GenerationFlow[T], max_tokens: int) -> T:
-        """Send each request of `flow` with the output limit `max_tokens`."""
-        try:
-            request = next(flow)
-            while True:
-                request = flow.send(await self.send_request(request, max_tokens))
-        except StopIteration as stop:
-            result: T = stop.value
-            return result
-        except ProbeError as error:
-            raise CheckError(str(error)) from None
 
     async def send_request(
         self, request: Json, max_tokens: int

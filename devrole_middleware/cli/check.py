@@ -12,6 +12,7 @@ from ..checking.acceptance import CheckResults, Section, run_checks
 from ..checking.client import CheckError, ProviderClient, find_key_variable
 from ..checking.verdicts import UNKNOWN, Verdict
 from ..core.dialects import DIALECTS
+from ..fitting.backend import ProbeError
 from ..fitting.learning.advice import format_config_entry, format_policy_flags
 from ..proxy.client import open_client_session
 from ..proxy.upstream import Upstream
@@ -79,7 +80,7 @@ def check(
 
     try:
         results = asyncio.run(check_provider())
-    except CheckError as error:
+    except (CheckError, ProbeError) as error:
         if as_json:
             _print_json({"passed": None, "error": str(error)})
         message = format_single_line(str(error), 400)

@@ -19,9 +19,8 @@ from ..core.dialects import DIALECTS, Dialect
 from ..datasets.errors import InvalidRowError
 from ..datasets.rows import parse_row
 from ..errors import BodyParseError, BodyTooLargeError, ConfigError, RequestError
+from ..fitting.backend import ProbeError
 from ..fitting.credentials import get_load_options
-from ..fitting.drivers import run_flow_async
-from ..fitting.flows import ProbeError
 from ..fitting.policy_config import PolicyConfig
 from ..fitting.probes import Rejection, RenderResult
 from ..fitting.probing import render_request
@@ -152,7 +151,7 @@ class _Explainer:
 
     async def _explain_with_client(self, client: ProviderClient | None) -> None:
         dialect = self.request.dialect
-        processed = await self.pipeline.process_request_async(
+        processed = await self.pipeline.process_request(
             self.body,
             dialect,
             backend=client.create_backend() if client else None,
@@ -202,7 +201,7 @@ class _Explainer:
         load_options = get_load_options(request)
         resolution = processed.resolution
         if resolution.policy_config.is_final:  # so the server was not identified
-            resolution = await self.pipeline.resolver.resolve_policy_async(
+            resolution = await self.pipeline.resolver.resolve_policy(
                 request.model,
                 request.dialect.api,
                 PolicyConfig(Policy()),
@@ -211,10 +210,8 @@ class _Explainer:
             )
 
         async def render_with_server(body: Json) -> RenderResult:
-            assert backend.send
-            flow = render_request(resolution, backend, body, load_options)
             try:
-                prompt = await run_flow_async(flow, backend.send)
+                prompt = await render_request(resolution, backend, body, load_options)
             except ProbeError as error:
                 message = f"{client.upstream.base_url} returned no prompt: {error}"
                 raise CommandError(message) from None

@@ -1,14 +1,14 @@
 """Rewrites one line of a JSONL file: a batch request or a row."""
 
 from collections.abc import Callable
-from typing import Any
 
 from msgspec import Raw
 
 from ..core.dialects import DIALECTS, Dialect
 from ..core.records import DECODE_ERRORS, decode_string, encode_json, is_object
 from ..errors import BodyParseError, RequestError
-from ..fitting.flows import Backend
+from ..fitting.backend import Backend
+from ..fitting.blocking import run_blocking
 from ..fitting.resolver import PolicyResolver
 from ..policy import Policy
 from ..request.parsing import ParsedRequest
@@ -19,8 +19,8 @@ from .errors import InvalidRowError
 from .rows import Row, parse_row, rewrite_row
 from .training import remove_hoisting
 
-# Never contacted: with no `send`, only the URL selects the policy.
-_ANTHROPIC: Backend[Any] = Backend("https://api.anthropic.com", None)
+# Never contacted: with no `sender`, only the URL selects the policy.
+_ANTHROPIC: Backend = Backend("https://api.anthropic.com", None)
 
 
 class LineRewriter:
@@ -107,13 +107,15 @@ class LineRewriter:
     def _resolve_policy(
         self,
         request: ParsedRequest,
-        backend: Backend[Any] | None = None,
+        backend: Backend | None = None,
         *,
         is_training_row: bool = False,
     ) -> Policy:
         api = request.dialect.api
         config = self._settings.get_policy_config(request.model, api)
-        resolution = self._resolver.resolve_policy(request.model, api, config, backend)
+        resolution = run_blocking(
+            self._resolver.resolve_policy(request.model, api, config, backend)
+        )
         policy = resolution.policy
         if is_training_row and "placement" not in config.explicit_fields:
             return remove_hoisting(policy)

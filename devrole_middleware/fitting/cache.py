@@ -21,9 +21,9 @@ from threading import Lock
 from typing import TYPE_CHECKING, NamedTuple
 
 from ..policy import Placement
+from .backend import FailureKind, ModelKey
 from .bounded_cache import BoundedCache
 from .credentials import ProbeCredentials
-from .flows import FailureKind, ModelKey
 
 if TYPE_CHECKING:
     from .probing import ModelProfile, ProbeFailure

@@ -11,7 +11,7 @@ from msgspec import Raw, json
 from ..core.records import ABSENT, DECODE_ERRORS, decode_fields
 from ..request.headers import BODY_HEADERS
 from ..request.parsing import ParsedRequest
-from .flows import PROBE_TIMEOUT_SECONDS, Backend, Headers, HTTPRequest
+from .backend import PROBE_TIMEOUT_SECONDS, Backend, Headers, HTTPRequest
 
 _CREDENTIAL_HEADER = "auth|key|token|secret|cookie|signature|^host$"
 # They describe one request's body, connection or trace.
@@ -51,7 +51,7 @@ class ProbeCredentials(NamedTuple):
 
     @classmethod
     def from_backend(
-        cls, backend: Backend[Any], load_options: Mapping[str, Any] | None = None
+        cls, backend: Backend, load_options: Mapping[str, Any] | None = None
     ) -> Self:
         headers = [each for each in backend.headers if _should_forward_header(each[0])]
         options = json.encode(load_options) if load_options else b"{}"

@@ -13,14 +13,14 @@ from typing import Any
 from urllib.parse import SplitResult, unquote, urlsplit
 
 from ..errors import ConfigError, require_extra
-from .flows import MAX_RESPONSE_BYTES, Backend, HTTPRequest, HTTPResponse
+from .backend import MAX_RESPONSE_BYTES, Backend, HTTPRequest, HTTPResponse, Sender
 
 _MAX_THREAD_COUNT = 16
 
 
-def create_upstream_backend[Send](
-    url: str, api_key: str | None, send: Send
-) -> Backend[Send]:
+def create_upstream_backend(
+    url: str, api_key: str | None, sender: Sender | None
+) -> Backend:
     """Describe the upstream at `url`, to be probed with the operator's `api_key`.
 
     Raises:
@@ -37,7 +37,7 @@ def create_upstream_backend[Send](
         headers = [("authorization", f"Basic {b64encode(userinfo.encode()).decode()}")]
     host = parts.netloc.rpartition("@")[2]
     base_url = f"{parts.scheme}://{host}{parts.path.rstrip('/')}"
-    return Backend(base_url, send, headers, query=parts.query)
+    return Backend(base_url, sender, headers, query=parts.query)
 
 
 def import_http_library() -> ModuleType:

@@ -15,8 +15,7 @@ from msgspec import json
 from ..conversion import Json
 from ..core.records import DECODE_ERRORS
 from ..request.rewriting import RewriteResult, rewrite_request
-from .drivers import run_flow, run_flow_async
-from .flows import Backend, ProbeError, ProbeFlow
+from .backend import Backend, ProbeError
 from .probing import create_session
 from .resolution import Resolution
 from .servers.base import ConversionError
@@ -41,34 +40,17 @@ type _Rewrite = tuple[RewriteResult | None, Resolution]
 async def hoist_on_overflow(
     result: RewriteResult,
     resolution: Resolution,
-    backend: Backend[Any],
-    *,
+    backend: Backend,
     load_options: Mapping[str, Any] | None,
-    is_blocking: bool,
 ) -> _Rewrite:
     """Return `result` and `resolution`, or replacements if a note would be dropped.
 
     Args:
         load_options: The result of `get_load_options` for the request.
-        is_blocking: The `send` of `backend` is synchronous, so never suspend.
     """
-    if not backend.send:
-        return result, resolution
-    flow = _check_overflow(result, resolution, backend, load_options)
-    if is_blocking:
-        return run_flow(flow, backend.send)
-    return await run_flow_async(flow, backend.send)
-
-
-def _check_overflow(
-    result: RewriteResult,
-    resolution: Resolution,
-    backend: Backend[Any],
-    load_options: Mapping[str, Any] | None,
-) -> ProbeFlow[_Rewrite]:
     server = resolution.server
     has_notes = result.policy.system_role and result.count_actions().get("noted")
-    if not (has_notes and isinstance(server, Ollama)):
+    if not (has_notes and backend.sender and isinstance(server, Ollama)):
         return result, resolution
     session = create_session(resolution, backend, load_options)
     if backend.timeout_seconds:
@@ -80,7 +62,7 @@ def _check_overflow(
 
     try:
         payload = _build_marked_payload(result.body, result.request.dialect.api)
-        prompt = yield from server.render_payload(session, payload)
+        prompt = await server.render_payload(session, payload)
     except (ProbeError, *_MALFORMED_REQUEST_ERRORS):
         return result, resolution  # the request itself will get Ollama's error
     if not isinstance(prompt, str) or _FIRST_TURN_MARKER in prompt:

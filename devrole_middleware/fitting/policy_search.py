@@ -1,7 +1,7 @@
 """Finds the least invasive policy under which a backend renders every text.
 
-The search does no I/O. It yields request bodies and is sent their prompts, so one
-search serves Jinja templates, render endpoints and token counts.
+The caller supplies the function that renders request bodies, so one search
+serves Jinja templates, render endpoints and token counts.
 
 A full search has two phases:
 
@@ -14,7 +14,7 @@ A search on given requests starts from the strictest policy and removes each cha
 that they do not need, so it has a verified policy after the fewest renders.
 """
 
-from collections.abc import Callable, Iterator, Sequence, Set
+from collections.abc import Iterator, Sequence, Set
 from copy import replace
 from enum import StrEnum
 from itertools import zip_longest
@@ -35,10 +35,9 @@ from ..core.repairs import LOSSY_REPAIR_NAMES, REPAIRS
 from ..core.repairs.reasoning_effort import sort_by_distance
 from ..policy import EFFORT_LEVELS, Placement, Policy
 from .policy_changes import apply_changes, list_change_sets, list_changes
-from .probe_runner import ProbeRunner, SearchStep
-from .probes import Rejection, RenderResult, rewrite_body
+from .probe_runner import ProbeRunner, RenderRequests
+from .probes import Rejection, rewrite_body
 
-type PolicySearch = SearchStep[ProbeResult]
 type _ProbesByChange = dict[str, list[Probe]]
 
 # These rule out most placements, so they are rendered first.
@@ -68,7 +67,8 @@ class ProbeResult(NamedTuple):
     limitations: frozenset[Limitation] = frozenset()
 
 
-def search_policy(
+async def search_policy(
+    render: RenderRequests,
     base_policy: Policy,
     api: str = "chat",
     *,
@@ -77,12 +77,11 @@ def search_policy(
     fixed_fields: Set[str] = frozenset(),
     supports_developer_role: bool | None = None,
     has_prompts: bool = True,
-) -> PolicySearch:
-    """Yield batches of bodies for `api`, less `model`, and return the policy.
-
-    The caller sends one prompt or rejection for each body. No body is yielded twice.
+) -> ProbeResult:
+    """Return the least invasive policy under which `render` shows every text.
 
     Args:
+        render: Gets batches of bodies for `api`, less `model`, and no body twice.
         base_policy: The preferred placement, and what the backend always needs. With
             `requests`, the current policy, which the result is never weaker than.
         requests: Bodies with markers that replace the built-in probes. Each batch
@@ -94,23 +93,12 @@ def search_policy(
         has_prompts: False if the caller answers with only the markers that it found.
     """
     changes = list_changes(allow_lossy=allow_lossy, fixed_fields=fixed_fields)
-    runner = ProbeRunner(api, has_prompts=has_prompts)
+    runner = ProbeRunner(render, api, has_prompts=has_prompts)
     if requests is not None:
-        return _search_by_elimination(runner, base_policy, changes, requests)
-    return _search_all_probes(runner, base_policy, changes, supports_developer_role)
-
-
-def run_search(
-    search: PolicySearch, render: Callable[[Json], RenderResult]
-) -> ProbeResult:
-    """Run `search` to completion, calling `render` for each body."""
-    try:
-        requests = next(search)
-        while True:
-            requests = search.send([render(request) for request in requests])
-    except StopIteration as stop:
-        result: ProbeResult = stop.value
-        return result
+        return await _search_by_elimination(runner, base_policy, changes, requests)
+    return await _search_all_probes(
+        runner, base_policy, changes, supports_developer_role
+    )
 
 
 def list_strictest_policies(
@@ -121,27 +109,27 @@ def list_strictest_policies(
     return [apply_changes(base_policy, each) for each in list_change_sets(changes)]
 
 
-def _search_all_probes(
+async def _search_all_probes(
     runner: ProbeRunner,
     base_policy: Policy,
     changes: list[str],
     supports_developer_role: bool | None,
-) -> PolicySearch:
+) -> ProbeResult:
     policy = replace(base_policy, placement="rename")
-    errors = yield from runner.find_sequence_errors(["U", "UCT", "UCTAU"], policy)
+    errors = await runner.find_sequence_errors(["U", "UCT", "UCTAU"], policy)
     if error := errors.pop("U", ""):
         runner.requires_tools = True
-        if not (yield from runner.is_rendered(build_probe("U"), policy)):
+        if not await runner.is_rendered(build_probe("U"), policy):
             error = f"it cannot render a single user message: it {error}"
             return ProbeResult(base_policy, error)
     if errors:  # some backends accept a call only with a repair
         any_change = {name: [build_probe("UCT")] for name in changes}
-        policy = yield from _select_changes(runner, any_change, policy)
-        errors = yield from runner.find_sequence_errors(["UCT", "UCTAU"], policy)
+        policy = await _select_changes(runner, any_change, policy)
+        errors = await runner.find_sequence_errors(["UCT", "UCTAU"], policy)
     runner.supports_tools = not errors
     if runner.supports_tools:
         body = runner.encode_probe(build_probe("UCTAU"), policy)
-        [prompt] = yield from runner.render_bodies([body])
+        [prompt] = await runner.render_bodies([body])
         runner.prints_arguments = ARGUMENT_VALUE in prompt
 
     # A lossy repair is the last resort.
@@ -149,16 +137,16 @@ def _search_all_probes(
     lossy_changes = [name for name in changes if name in LOSSY_REPAIR_NAMES]
     for names in (lossless_changes, lossy_changes):
         turn_probes = _get_repair_probes(runner, names, has_system=False)
-        policy = yield from _select_changes(runner, turn_probes, policy)
+        policy = await _select_changes(runner, turn_probes, policy)
     if "reasoning-effort" in changes:
-        policy = yield from _select_effort_levels(runner, policy)
+        policy = await _select_effort_levels(runner, policy)
     limitations = _list_limitations(runner, policy)
 
     # A server that always needs repairs renames `developer` itself, or drops it.
     if base_policy.repairs or policy.alternate:
         supports_developer_role = False
     elif supports_developer_role is None:
-        supports_developer_role = yield from _detect_developer_role(runner)
+        supports_developer_role = await _detect_developer_role(runner)
     opening_probes = _get_repair_probes(runner, changes, has_system=True)
     for candidate in _generate_candidate_policies(
         policy,
@@ -166,11 +154,11 @@ def _search_all_probes(
         supports_developer_role=supports_developer_role,
         may_drop_system_role="system_role" in changes,
     ):
-        errors = yield from runner.find_sequence_errors(_SCREENING_SEQUENCES, candidate)
+        errors = await runner.find_sequence_errors(_SCREENING_SEQUENCES, candidate)
         if errors:
             continue
-        repaired = yield from _select_changes(runner, opening_probes, candidate)
-        errors = yield from _find_placement_errors(runner, repaired)
+        repaired = await _select_changes(runner, opening_probes, candidate)
+        errors = await _find_placement_errors(runner, repaired)
         if not errors:
             return ProbeResult(repaired, "", limitations)
 
@@ -195,9 +183,9 @@ def _get_repair_probes(
     }
 
 
-def _select_changes(
+async def _select_changes(
     runner: ProbeRunner, probes_by_change: _ProbesByChange, base_policy: Policy
-) -> SearchStep[Policy]:
+) -> Policy:
     """Return `base_policy` with each change that one of its probes needs."""
     policy = base_policy
     changes: list[str] = []
@@ -210,16 +198,16 @@ def _select_changes(
             if apply_changes(policy, [change]) != policy
         ]
         all_probes = [probe for trials in trials_by_change for _, probe in trials]
-        yield from runner.render_combined(all_probes, policy)
+        await runner.render_combined(all_probes, policy)
         # One probe for each change at a time: once it is selected, skip the rest.
         for row in zip_longest(*trials_by_change):
             trials = [each for each in row if each and each[0] not in changes]
-            errors = yield from runner.find_errors([each[1] for each in trials], policy)
+            errors = await runner.find_errors([each[1] for each in trials], policy)
             for (change, probe), error in zip(trials, errors, strict=True):
-                if not error or (yield from runner.is_rendered(probe, policy)):
+                if not error or await runner.is_rendered(probe, policy):
                     continue
                 candidate = apply_changes(policy, [change])
-                if (yield from runner.is_rendered(probe, candidate)):
+                if await runner.is_rendered(probe, candidate):
                     policy = candidate
                     changes.append(change)
 
@@ -234,16 +222,16 @@ def _select_changes(
     return apply_changes(base_policy, changes)
 
 
-def _select_effort_levels(runner: ProbeRunner, policy: Policy) -> SearchStep[Policy]:
+async def _select_effort_levels(runner: ProbeRunner, policy: Policy) -> Policy:
     """Return `policy` with the accepted levels, if the backend rejects any other."""
     converter = CONVERTERS[runner.api]
     probes = [
         build_probe("U")._replace(request_fields=converter.build_effort_fields(level))
         for level in ("unknown", *converter.effort_levels)
     ]
-    if (yield from runner.is_rendered(probes[0], policy)):
+    if await runner.is_rendered(probes[0], policy):
         return policy  # the backend ignores the level
-    errors = yield from runner.find_errors(probes[1:], policy)
+    errors = await runner.find_errors(probes[1:], policy)
     if not any(errors):
         return policy
     pairs = zip(converter.effort_levels, errors, strict=True)
@@ -260,19 +248,17 @@ def _list_limitations(runner: ProbeRunner, policy: Policy) -> frozenset[Limitati
     return frozenset(limitations)
 
 
-def _find_placement_errors(
-    runner: ProbeRunner, policy: Policy
-) -> SearchStep[dict[str, str]]:
+async def _find_placement_errors(runner: ProbeRunner, policy: Policy) -> dict[str, str]:
     """Return the errors of the sequences that pass with no instructions in them."""
     role_sequences = [
         each for each in _OTHER_SEQUENCES if runner.is_applicable(build_probe(each))
     ]
-    errors = yield from runner.find_sequence_errors(role_sequences, policy)
+    errors = await runner.find_sequence_errors(role_sequences, policy)
     turn_sequences = {
         each: "".join(code for code in each if code not in INSTRUCTION_CODES) or "U"
         for each in errors
     }
-    turn_errors = yield from runner.find_sequence_errors(
+    turn_errors = await runner.find_sequence_errors(
         list(turn_sequences.values()), policy
     )
     return {
@@ -304,7 +290,7 @@ def _generate_candidate_policies(
             yield replace(policy, placement=preferred_placement, system_role=False)
 
 
-def _detect_developer_role(runner: ProbeRunner) -> SearchStep[bool]:
+async def _detect_developer_role(runner: ProbeRunner) -> bool:
     """Return False if `developer` is rejected, or printed as any unknown role is."""
     if not DIALECTS[runner.api].has_developer_role:
         return False
@@ -314,7 +300,7 @@ def _detect_developer_role(runner: ProbeRunner) -> SearchStep[bool]:
         instruction = {"role": role, "content": "Be brief."}
         bodies.append(runner.encode_probe(Probe([instruction, user_message])))
         bodies.append(runner.encode_probe(Probe([user_message, instruction])))
-    prompts = yield from runner.render_bodies(bodies)
+    prompts = await runner.render_bodies(bodies)
     for prompt, control_prompt in zip(prompts[:2], prompts[2:], strict=True):
         if isinstance(prompt, Rejection):
             return False
@@ -325,24 +311,24 @@ def _detect_developer_role(runner: ProbeRunner) -> SearchStep[bool]:
     return True
 
 
-def _search_by_elimination(
+async def _search_by_elimination(
     runner: ProbeRunner,
     base_policy: Policy,
     changes: list[str],
     requests: Sequence[Json],
-) -> PolicySearch:
-    def find_first_error(policy: Policy) -> SearchStep[str]:
+) -> ProbeResult:
+    async def find_first_error(policy: Policy) -> str:
         for request in requests:
             body = rewrite_body(json.encode(request), runner.api, policy)
-            [error] = yield from runner.find_body_errors([body])
+            [error] = await runner.find_body_errors([body])
             if error:
                 return error
         return ""
 
-    if not (yield from find_first_error(base_policy)):
+    if not await find_first_error(base_policy):
         return ProbeResult(base_policy)
     for change_set in list_change_sets(changes):
-        error = yield from find_first_error(apply_changes(base_policy, change_set))
+        error = await find_first_error(apply_changes(base_policy, change_set))
         if not error:
             break
     else:
@@ -350,7 +336,7 @@ def _search_by_elimination(
 
     for change in change_set.copy():
         other_changes = [each for each in change_set if each != change]
-        if not (yield from find_first_error(apply_changes(base_policy, other_changes))):
+        if not await find_first_error(apply_changes(base_policy, other_changes)):
             change_set = other_changes
     policy = apply_changes(base_policy, change_set)
 
@@ -362,7 +348,7 @@ def _search_by_elimination(
         levels.discard(rejected_level)
         for level in sort_by_distance(levels, rejected_level):
             candidate = replace(policy, effort_levels=levels)
-            if not (yield from find_first_error(candidate)):
+            if not await find_first_error(candidate):
                 return ProbeResult(candidate)
             levels.remove(level)
     return ProbeResult(policy)

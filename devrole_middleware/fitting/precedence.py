@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from ..core.repairs import LOSSY_REPAIR_NAMES
 from ..policy import Policy
-from .flows import FailureKind, ModelKey
+from .backend import FailureKind, ModelKey
 from .model_families import apply_model_family, find_model_family
 from .policy_config import PolicyConfig
 from .providers import get_provider_placement

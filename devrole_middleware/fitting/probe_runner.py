@@ -1,7 +1,7 @@
-"""Renders probes under a policy, with as few requests as possible and no I/O."""
+"""Renders probes under a policy, with as few requests as possible."""
 
 import re
-from collections.abc import Generator, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 from msgspec import json
 
@@ -18,14 +18,15 @@ from ..core.probes import (
 from ..policy import Policy
 from .probes import RenderResult, build_probe_request, find_render_error, rewrite_body
 
-type SearchStep[T] = Generator[list[Json], list[RenderResult], T]
+# Returns the prompt or the rejection of each request body, in the same order.
+type RenderRequests = Callable[[list[Json]], Awaitable[list[RenderResult]]]
 
 _MIN_COMBINED_PROBE_COUNT = 4
 _MARKER_PATTERN = re.compile(MARKER_PATTERN.pattern.encode())
 
 
 class ProbeRunner:
-    """Yields each distinct body once, and remembers its result.
+    """Renders each distinct body once, and remembers its result.
 
     Attributes:
         has_prompts: False if a result lists the markers, but is not a real prompt.
@@ -34,7 +35,10 @@ class ProbeRunner:
         prints_arguments: It prints the arguments of a call, so a dropped call shows.
     """
 
-    def __init__(self, api: str, *, has_prompts: bool = True) -> None:
+    def __init__(
+        self, render: RenderRequests, api: str, *, has_prompts: bool = True
+    ) -> None:
+        self._render = render
         self.api = api
         self.has_prompts = has_prompts
         self.requires_tools = False
@@ -63,16 +67,16 @@ class ProbeRunner:
         body = json.encode(build_probe_request(probe, self.api))
         return rewrite_body(body, self.api, policy) if policy else body
 
-    def render_bodies(self, bodies: Sequence[bytes]) -> SearchStep[list[RenderResult]]:
+    async def render_bodies(self, bodies: Sequence[bytes]) -> list[RenderResult]:
         new_bodies = [
             body for body in dict.fromkeys(bodies) if body not in self._results
         ]
         if new_bodies:
-            results = yield [json.decode(body) for body in new_bodies]
+            results = await self._render([json.decode(body) for body in new_bodies])
             self._results.update(zip(new_bodies, results, strict=True))
         return [self._results[body] for body in bodies]
 
-    def find_body_errors(self, bodies: Sequence[bytes]) -> SearchStep[list[str]]:
+    async def find_body_errors(self, bodies: Sequence[bytes]) -> list[str]:
         """Return the render error of each of `bodies`; an empty string for none."""
         keys = list(map(_get_structure, bodies))
         new_bodies = {
@@ -80,42 +84,38 @@ class ProbeRunner:
             for key, body in zip(keys, bodies, strict=True)
             if key not in self._errors
         }
-        results = yield from self.render_bodies(list(new_bodies.values()))
+        results = await self.render_bodies(list(new_bodies.values()))
         for (key, body), result in zip(new_bodies.items(), results, strict=True):
             error = find_render_error(result, json.decode(body), self.api)
             self._errors[key] = error or self._find_dropped_call(body, result)
         return [self._errors[key] for key in keys]
 
-    def find_errors(
-        self, probes: Sequence[Probe], policy: Policy
-    ) -> SearchStep[list[str]]:
+    async def find_errors(self, probes: Sequence[Probe], policy: Policy) -> list[str]:
         """Return the render error of each of `probes` under `policy`."""
         bodies = [self.encode_probe(probe, policy) for probe in probes]
-        errors = yield from self.find_body_errors(bodies)
+        errors = await self.find_body_errors(bodies)
         for index, (probe, body) in enumerate(zip(probes, bodies, strict=True)):
             if probe.verify_prompt and not errors[index]:
-                [result] = yield from self.render_bodies([body])
+                [result] = await self.render_bodies([body])
                 errors[index] = self._verify_prompt(probe, result)
         return errors
 
-    def is_rendered(self, probe: Probe, policy: Policy) -> SearchStep[bool]:
-        return not any((yield from self.find_errors([probe], policy)))
+    async def is_rendered(self, probe: Probe, policy: Policy) -> bool:
+        return not any(await self.find_errors([probe], policy))
 
-    def find_sequence_errors(
+    async def find_sequence_errors(
         self, role_sequences: Sequence[str], policy: Policy
-    ) -> SearchStep[dict[str, str]]:
+    ) -> dict[str, str]:
         """Return the render error of each of `role_sequences` that fails."""
         probes = build_probes(*role_sequences)
-        errors = yield from self.find_errors(probes, policy)
+        errors = await self.find_errors(probes, policy)
         if policy.placement in ("off", "keep") and not any(errors):
             # Some servers rename `developer` before the template sees it.
-            errors = yield from self.find_errors(probes, Policy("rename"))
+            errors = await self.find_errors(probes, Policy("rename"))
         pairs = zip(role_sequences, errors, strict=True)
         return {role_sequence: error for role_sequence, error in pairs if error}
 
-    def render_combined(
-        self, probes: Sequence[Probe], policy: Policy
-    ) -> SearchStep[None]:
+    async def render_combined(self, probes: Sequence[Probe], policy: Policy) -> None:
         """Render the combinable `probes` in one request, and record those that pass."""
         probes_by_body = {
             body: probe
@@ -128,7 +128,7 @@ class ProbeRunner:
             return
         combined_probe, prefixes = combine_probes(list(probes_by_body.values()))
         combined_body = self.encode_probe(combined_probe, policy)
-        [result] = yield from self.render_bodies([combined_body])
+        [result] = await self.render_bodies([combined_body])
         request = json.decode(combined_body)
         has_dropped_call = self._find_dropped_call(combined_body, result)
         for (body, probe), prefix in zip(probes_by_body.items(), prefixes, strict=True):
@@ -149,6 +149,15 @@ class ProbeRunner:
         if probe.verify_prompt and self.has_prompts and isinstance(result, str):
             return "" if probe.verify_prompt(result) else "misattributes a tool result"
         return ""
+
+
+def make_batch_renderer(render: Callable[[Json], RenderResult]) -> RenderRequests:
+    """Adapt the blocking `render`, which takes one body, for `search_policy`."""
+
+    async def render_requests(requests: list[Json]) -> list[RenderResult]:
+        return [render(request) for request in requests]
+
+    return render_requests
 
 
 def _get_structure(body: bytes) -> bytes:

@@ -1,4 +1,4 @@
-"""The probe flows: from an unidentified upstream to the policy that a model needs."""
+"""Probes an upstream, to identify it and find the policy that a model needs."""
 
 from collections.abc import Callable, Hashable, Mapping
 from copy import replace
@@ -8,8 +8,8 @@ from msgspec import json
 
 from ..conversion import Json
 from ..policy import Placement
+from .backend import Backend, FailureKind, ProbeError
 from .credentials import ProbeCredentials
-from .flows import Backend, FailureKind, ProbeError, ProbeFlow, gather_flows
 from .policy_search import ProbeResult, search_policy
 from .probes import Rejection, RenderResult, build_probe_request, find_render_error
 from .resolution import Resolution
@@ -40,12 +40,12 @@ class ProbeFailure(NamedTuple):
     server: InferenceServer | None = None
 
 
-def probe_model(
+async def probe_model(
     session: ProbeSession,
     placement: Placement,
     previous_profile: ModelProfile | None,
     find_profile: Callable[[Hashable], ModelProfile | None],
-) -> ProbeFlow[ModelProfile | ProbeFailure]:
+) -> ModelProfile | ProbeFailure:
     """Revalidate `previous_profile`, or search for a new one.
 
     Args:
@@ -54,41 +54,44 @@ def probe_model(
     """
     server = None
     try:
-        if previous_profile and (yield from _is_current(previous_profile, session)):
+        if previous_profile and await _is_current(previous_profile, session):
             return previous_profile
-        detected = yield from detect_server(session)
+        detected = await detect_server(session)
         server = detected.server
-        fingerprint = yield from _fetch_fingerprint(detected, session)
+        fingerprint = await _fetch_fingerprint(detected, session)
         if profile := find_profile(fingerprint):
             # Another model name may have another path, but has the same settings.
             detected = detected._replace(server=profile.detected_server.server)
             return profile._replace(detected_server=detected)
-        return (yield from _search_profile(detected, session, placement, fingerprint))
+        return await _search_profile(detected, session, placement, fingerprint)
     except ProbeError as error:
         return ProbeFailure(str(error), error.kind, server)
-    except Exception as error:  # other clients' requests are waiting for this flow
+    except Exception as error:  # other clients' requests are waiting for this probe
         reason = f"a response caused {type(error).__name__}"
         return ProbeFailure(reason, FailureKind.UNEXPECTED_RESPONSE, server)
 
 
 def create_session(
     resolution: Resolution,
-    backend: Backend[Any],
+    backend: Backend,
     load_options: Mapping[str, Any] | None = None,
 ) -> ProbeSession:
     """Return a session for the server of `resolution`, which waits for a model load."""
     credentials = ProbeCredentials.from_backend(backend, load_options)
     upstream, model, api = resolution.key
     root_url = upstream + resolution.path_prefix
-    return ProbeSession(root_url, model, api, credentials, MODEL_LOAD_TIMEOUT_SECONDS)
+    assert backend.sender
+    return ProbeSession(
+        backend.sender, root_url, model, api, credentials, MODEL_LOAD_TIMEOUT_SECONDS
+    )
 
 
-def render_request(
+async def render_request(
     resolution: Resolution,
-    backend: Backend[Any],
+    backend: Backend,
     request: Json,
     load_options: Mapping[str, Any] | None = None,
-) -> ProbeFlow[RenderResult]:
+) -> RenderResult:
     """Return the prompt that the server of `resolution` renders for `request`.
 
     Raises:
@@ -97,13 +100,13 @@ def render_request(
     if resolution.server is None:
         raise ProbeError("it has no render endpoint")
     session = create_session(resolution, backend, load_options)
-    return (yield from resolution.server.render_request(session, request))
+    return await resolution.server.render_request(session, request)
 
 
-def _is_current(profile: ModelProfile, session: ProbeSession) -> ProbeFlow[bool]:
+async def _is_current(profile: ModelProfile, session: ProbeSession) -> bool:
     """Return False if the fingerprint differs, or the server may be another type."""
     try:
-        fingerprint = yield from _fetch_fingerprint(profile.detected_server, session)
+        fingerprint = await _fetch_fingerprint(profile.detected_server, session)
     except ProbeError as error:
         if error.kind in (FailureKind.TIMEOUT, FailureKind.UNAVAILABLE):
             raise
@@ -111,11 +114,11 @@ def _is_current(profile: ModelProfile, session: ProbeSession) -> ProbeFlow[bool]
     return fingerprint == profile.fingerprint
 
 
-def _fetch_fingerprint(
+async def _fetch_fingerprint(
     detected: DetectedServer, session: ProbeSession
-) -> ProbeFlow[Hashable]:
+) -> Hashable:
     session = _allow_model_load(detected.server, detected.bind_session(session))
-    fingerprint = yield from detected.server.fetch_fingerprint(session)
+    fingerprint = await detected.server.fetch_fingerprint(session)
     return detected.server.name, fingerprint
 
 
@@ -125,66 +128,63 @@ def _allow_model_load(server: InferenceServer, session: ProbeSession) -> ProbeSe
     return replace(session, timeout_seconds=MODEL_LOAD_TIMEOUT_SECONDS)
 
 
-def _search_profile(
+async def _search_profile(
     detected: DetectedServer,
     upstream_session: ProbeSession,
     placement: Placement,
     fingerprint: Hashable,
-) -> ProbeFlow[ModelProfile]:
+) -> ModelProfile:
     """Run a search between two renders of the control conversation."""
     server = detected.server
     session = detected.bind_session(upstream_session)
-    yield from _render_control(server, _allow_model_load(server, session))
-    server = yield from server.fetch_configuration(session)
+    await _render_control(server, _allow_model_load(server, session))
+    server = await server.fetch_configuration(session)
 
     results: dict[bytes, RenderResult] = {}
     for _ in range(_MAX_SEARCH_ATTEMPTS):
-        probe_result = yield from _run_search(server, session, placement, results)
-        yield from _render_control(server, session)
-        if (yield from _confirm_server_errors(server, session, results)):
+        probe_result = await _run_search(server, session, placement, results)
+        await _render_control(server, session)
+        if await _confirm_server_errors(server, session, results):
             break
     else:
         raise ProbeError("HTTP 500 at random")
-    if fingerprint != (yield from _fetch_fingerprint(detected, upstream_session)):
+    if fingerprint != await _fetch_fingerprint(detected, upstream_session):
         raise ProbeError("the template changed during the search")
     return ModelProfile(detected._replace(server=server), fingerprint, probe_result)
 
 
-def _render_control(server: InferenceServer, session: ProbeSession) -> ProbeFlow[None]:
+async def _render_control(server: InferenceServer, session: ProbeSession) -> None:
     """Raise ProbeError unless a single user message is rendered."""
     request = build_probe_request("U", session.api)
-    result = yield from server.render_request(session, request)
+    result = await server.render_request(session, request)
     if isinstance(result, Rejection):  # some templates fail if `tools` is undefined
         request["tools"] = build_probe_request("UCT", session.api)["tools"]
-        result = yield from server.render_request(session, request)
+        result = await server.render_request(session, request)
     if find_render_error(result, request, session.api):
         raise ProbeError("the control conversation was not rendered")
 
 
-def _run_search(
+async def _run_search(
     server: InferenceServer,
     session: ProbeSession,
     placement: Placement,
     results: dict[bytes, RenderResult],
-) -> ProbeFlow[ProbeResult]:
+) -> ProbeResult:
     """Run the policy search. `results` memoizes the render of each body."""
     base_policy = replace(server.base_policy, placement=placement)
-    search = search_policy(base_policy, session.api)
-    try:
-        requests = next(search)
-        while True:
-            bodies = [json.encode(request) for request in requests]
-            new_bodies = [body for body in bodies if body not in results]
-            results |= yield from _render_bodies(server, session, new_bodies)
-            requests = search.send([results[body] for body in bodies])
-    except StopIteration as stop:
-        result: ProbeResult = stop.value
-        return result
+
+    async def render_requests(requests: list[Json]) -> list[RenderResult]:
+        bodies = [json.encode(request) for request in requests]
+        new_bodies = [body for body in bodies if body not in results]
+        results.update(await _render_bodies(server, session, new_bodies))
+        return [results[body] for body in bodies]
+
+    return await search_policy(render_requests, base_policy, session.api)
 
 
-def _confirm_server_errors(
+async def _confirm_server_errors(
     server: InferenceServer, session: ProbeSession, results: dict[bytes, RenderResult]
-) -> ProbeFlow[bool]:
+) -> bool:
     """Repeat each render that got HTTP 500, and return whether all are rejected again.
 
     A transient fault has the same status as a template's error. `results` is updated.
@@ -192,12 +192,12 @@ def _confirm_server_errors(
     bodies = [
         body for body in results if isinstance(results[body], ServerErrorRejection)
     ]
-    results |= yield from _render_bodies(server, session, bodies)
+    results |= await _render_bodies(server, session, bodies)
     return all(isinstance(results[body], Rejection) for body in bodies)
 
 
-def _render_bodies(
+async def _render_bodies(
     server: InferenceServer, session: ProbeSession, bodies: list[bytes]
-) -> ProbeFlow[dict[bytes, RenderResult]]:
-    flows = [server.render_request(session, json.decode(body)) for body in bodies]
-    return dict(zip(bodies, (yield from gather_flows(flows)), strict=True))
+) -> dict[bytes, RenderResult]:
+    renders = [server.render_request(session, json.decode(body)) for body in bodies]
+    return dict(zip(bodies, await session.sender.gather(renders), strict=True))

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 
 from ..policy import Policy
-from .flows import ModelKey
+from .backend import ModelKey
 from .policy_config import PolicyConfig
 
 if TYPE_CHECKING:

@@ -12,11 +12,10 @@ from msgspec import Struct
 
 from ..core.dialects import DIALECTS
 from ..policy import Policy
-from .blocking import run_blocking
+from .backend import Backend, ModelKey
 from .bounded_cache import BoundedCache
 from .cache import CacheEntry, EntryState, PolicyCache, SearchKey
 from .credentials import ProbeCredentials
-from .flows import Backend, ModelKey, SendRequest
 from .policy_config import PolicyConfig
 from .precedence import choose_policy
 from .providers import is_hosted_provider
@@ -85,56 +84,34 @@ class PolicyResolver:
         model: str,
         api: str,
         policy_config: PolicyConfig,
-        backend: Backend[Any] | None,
+        backend: Backend | None,
     ) -> Resolution | None:
         """Return the resolution that holds for every client, if one is memoized."""
         url = backend.url if backend else ""
-        has_sender = backend is not None and backend.send is not None
+        has_sender = backend is not None and backend.sender is not None
         memo = self._resolutions.get((url, model, api, policy_config, has_sender))
         return memo[0] if memo and self._clock() < memo[1] else None
 
-    def resolve_policy(
+    async def resolve_policy(
         self,
         model: str,
         api: str,
         policy_config: PolicyConfig,
-        backend: Backend[SendRequest] | None = None,
+        backend: Backend | None = None,
         *,
         load_options: Mapping[str, Any] | None = None,
     ) -> Resolution:
-        """Return the policy for `model` on `api`. Block while `backend` is probed.
+        """Return the policy for `model` on `api`, after probing `backend` if needed.
 
         Args:
             backend: None if the destination is unknown.
             load_options: The result of `get_load_options` for the request.
         """
-        return run_blocking(
-            self.resolve_policy_async(
-                model,
-                api,
-                policy_config,
-                backend,
-                load_options=load_options,
-                is_blocking=True,
-            )
-        )
-
-    async def resolve_policy_async(
-        self,
-        model: str,
-        api: str,
-        policy_config: PolicyConfig,
-        backend: Backend[Any] | None = None,
-        *,
-        load_options: Mapping[str, Any] | None = None,
-        is_blocking: bool = False,
-    ) -> Resolution:
-        """Do as `resolve_policy` does, but suspend instead, unless `is_blocking`."""
         query = self._build_query(model, api, policy_config, backend, load_options)
         resolution = self._find_resolution(query)
         if resolution is None and backend:
             await self._scheduler.refresh_entry(
-                query.build_key(), query.credentials, backend, is_blocking=is_blocking
+                query.build_key(), query.credentials, backend
             )
         return resolution or self._build_resolution(query)
 
@@ -176,13 +153,13 @@ class PolicyResolver:
         model: str,
         api: str,
         policy_config: PolicyConfig,
-        backend: Backend[Any] | None,
+        backend: Backend | None,
         load_options: Mapping[str, Any] | None,
     ) -> _Query:
         url = backend.url if backend else ""
         credentials = _NO_CREDENTIALS
         has_sender = False
-        if backend and backend.send:
+        if backend and backend.sender:
             credentials = ProbeCredentials.from_backend(backend, load_options)
             has_sender = True
         model = model[:_MAX_MODEL_NAME_LENGTH]

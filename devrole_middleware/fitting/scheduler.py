@@ -1,25 +1,22 @@
-"""Decides which request runs a probe flow, which ones wait for it, and which do not."""
+"""Decides which request runs a probe, which ones wait for it, and which do not."""
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
-from .blocking import make_awaitable
+from .backend import Backend, Sender
 from .cache import EntryState, PolicyCache, SearchKey
 from .credentials import ProbeCredentials
-from .drivers import is_on_asyncio, run_flow, run_flow_async
-from .flows import Backend, ProbeFlow
 from .probing import ModelProfile, probe_model
+from .senders import SingleFlight
 from .servers.session import ProbeSession
-from .single_flight import SingleFlight
 
 _BLOCKING_STATES = (EntryState.MISSING, EntryState.STALE)
 
 
 class ProbeScheduler:
-    """Keeps `cache` up to date, with one probe flow at a time for each model and API.
+    """Keeps `cache` up to date, with one probe at a time for each model and API.
 
-    A request joins a flow that is running. If that flow fails with another client's
+    A request joins a probe that is running. If that probe fails with another client's
     credentials, the request runs one with its own.
 
     Args:
@@ -32,54 +29,40 @@ class ProbeScheduler:
         self._flights = SingleFlight[int]()  # each returns its credentials' hash
 
     async def refresh_entry(
-        self,
-        key: SearchKey,
-        credentials: ProbeCredentials,
-        backend: Backend[Any],
-        *,
-        is_blocking: bool,
+        self, key: SearchKey, credentials: ProbeCredentials, backend: Backend
     ) -> None:
         """Probe if the entry's state requires it, and wait unless it is EXPIRING.
 
         The wait ends after `backend.timeout_seconds`. Under trio, do nothing.
-
-        Args:
-            is_blocking: The `send` of `backend` is synchronous, so never suspend.
         """
-        if not (backend.send and (is_blocking or is_on_asyncio())):
+        sender = backend.sender
+        if sender is None or sender.get_task_scope() is None:
             return
-        flights = self._flights
-        driver: Callable[..., Any] = run_flow if is_blocking else run_flow_async
-        start_flight = flights.start_thread if is_blocking else flights.start_task
-        run_flight = make_awaitable(flights.run) if is_blocking else flights.run_async
+        run_probe = partial(self._update_entry, sender, key, credentials)
         # The flight that all clients share, then one for `credentials` alone.
         for flight_key in (key, (key, hash(credentials))):
             state = self._cache.get_entry(key, credentials).state
-            run_probe = partial(
-                driver, self._update_entry(key, credentials), backend.send
-            )
             if state is EntryState.EXPIRING:
-                start_flight(key, run_probe)
+                self._flights.start_task(sender, key, run_probe)
             if state not in _BLOCKING_STATES:
                 return
+            task = self._flights.start_task(sender, flight_key, run_probe)
             try:
-                leader_hash = await run_flight(
-                    flight_key, run_probe, backend.timeout_seconds
-                )
+                leader_hash = await sender.wait_for_task(task, backend.timeout_seconds)
             except TimeoutError:
                 return
             if leader_hash == hash(credentials):
                 return
 
-    def _update_entry(
-        self, key: SearchKey, credentials: ProbeCredentials
-    ) -> ProbeFlow[int]:
+    async def _update_entry(
+        self, sender: Sender, key: SearchKey, credentials: ProbeCredentials
+    ) -> int:
         """Probe the model, store the outcome, and return the hash of `credentials`."""
         entry = self._cache.get_entry(key, credentials)
-        if not entry.state.needs_probe:  # another thread's flow has just ended
+        if not entry.state.needs_probe:  # another thread's probe has just ended
             return hash(credentials)
-        outcome = yield from probe_model(
-            ProbeSession(*key.model_key, entry.credentials),
+        outcome = await probe_model(
+            ProbeSession(sender, *key.model_key, entry.credentials),
             key.placement,
             entry.profile,
             partial(self._cache.find_profile, key),

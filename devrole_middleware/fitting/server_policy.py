@@ -3,12 +3,13 @@
 from ..core.dialects import DIALECTS
 from ..errors import ConfigError, require_choice
 from ..policy import PLACEMENTS, Placement, Policy
+from .blocking import run_blocking
 from .credentials import ProbeCredentials
-from .drivers import run_flow
 from .http_client import create_upstream_backend, import_http_library, send_probe
 from .probing import ProbeFailure, probe_model
 from .providers import is_hosted_provider
 from .resolver import get_root_url
+from .senders import BlockingSender
 from .servers.session import ProbeSession
 
 
@@ -23,8 +24,9 @@ def fit_to_server(
     """
     require_choice("api", api, DIALECTS)
     require_choice("placement", placement, PLACEMENTS)
-    import_http_library()  # a driver would report a missing extra as a failed request
-    backend = create_upstream_backend(base_url, api_key, send_probe)
+    import_http_library()  # a sender would report a missing extra as a failed request
+    sender = BlockingSender(send_probe)
+    backend = create_upstream_backend(base_url, api_key, sender)
     if is_hosted_provider(backend.url):
         raise ConfigError(
             f"{backend.url} is a hosted provider, which has no render endpoint; "
@@ -32,9 +34,10 @@ def fit_to_server(
         )
 
     credentials = ProbeCredentials.from_backend(backend)
-    session = ProbeSession(get_root_url(backend.url), model, api, credentials)
-    flow = probe_model(session, placement, None, lambda fingerprint: None)
-    outcome = run_flow(flow, send_probe)
+    session = ProbeSession(sender, get_root_url(backend.url), model, api, credentials)
+    outcome = run_blocking(
+        probe_model(session, placement, None, lambda fingerprint: None)
+    )
     if isinstance(outcome, ProbeFailure):
         raise ConfigError(f"cannot probe {model!r} at {backend.url}: {outcome.reason}")
     if outcome.result.error:

@@ -10,13 +10,13 @@ from aiohttp import hdrs
 from multidict import CIMultiDict
 from yarl import URL
 
-from ..fitting.flows import (
+from ..fitting.backend import (
     MAX_RESPONSE_BYTES,
     Backend,
     HTTPRequest,
     HTTPResponse,
-    SendRequestAsync,
 )
+from ..fitting.senders import AsyncSender
 from .connection import UpstreamClient
 from .forward_proxy import find_forward_proxy
 from .upstream import Upstream, join_queries
@@ -51,22 +51,24 @@ def create_backend(
     headers: Iterable[tuple[str, str]],
     *,
     query: str = "",
-) -> Backend[SendRequestAsync]:
-    """Describe the endpoint of `api` at `upstream` to the probe flows.
+) -> Backend:
+    """Describe the endpoint of `api` at `upstream` to the resolver.
 
     Args:
         headers: The client's headers.
         query: The client's query, which may contain a key.
     """
-    send = create_probe_sender(session, upstream)
-    return Backend(upstream.get_endpoint_url(api), send, headers, query)
+    sender = create_probe_sender(session, upstream)
+    return Backend(upstream.get_endpoint_url(api), sender, headers, query)
 
 
 def create_probe_sender(
     session: aiohttp.ClientSession, upstream: Upstream
-) -> SendRequestAsync:
-    """Return a function that sends a probe with the query of `upstream` added."""
-    return partial(_send_probe, UpstreamClient(session, upstream), upstream.query)
+) -> AsyncSender:
+    """Return a sender of probes with the query of `upstream` added."""
+    return AsyncSender(
+        partial(_send_probe, UpstreamClient(session, upstream), upstream.query)
+    )
 
 
 async def _send_probe(

@@ -9,7 +9,7 @@ from aiohttp import hdrs, web
 
 from ..core.dialects import Dialect
 from ..errors import BodyTooLargeError
-from ..fitting.flows import Backend
+from ..fitting.backend import Backend
 from ..fitting.learning.learner import PolicyLearner
 from ..fitting.resolver import get_root_url
 from ..pipeline import Pipeline, ProcessedRequest
@@ -41,7 +41,7 @@ class Forwarder:
         self._config = config
         self._settings = settings = config.settings
         self._metrics = metrics
-        self._send_probe = create_probe_sender(session, config.upstream)
+        self._probe_sender = create_probe_sender(session, config.upstream)
         self._pipeline = Pipeline(settings, log=logger.info)
         self._learner = PolicyLearner(
             self._pipeline.resolver,
@@ -78,9 +78,9 @@ class Forwarder:
 
         path, _, query = request.raw_path.partition("?")
         endpoint_url, probe_url = _get_urls(self._config.upstream, path, dialect.api)
-        backend = Backend(probe_url, self._send_probe, headers.items(), query)
+        backend = Backend(probe_url, self._probe_sender, headers.items(), query)
         encoding = ",".join(headers.getall(hdrs.CONTENT_ENCODING, ()))
-        processed = await self._pipeline.process_request_async(
+        processed = await self._pipeline.process_request(
             body, dialect, encoding=encoding, backend=backend
         )
         if processed is None:
@@ -102,7 +102,7 @@ class Forwarder:
                     break
                 is_rejected = True
                 exchange.timeout.restart_timer(None)  # a search has its own timeouts
-                policy = await retry_handler.learn_policy_async()
+                policy = await retry_handler.learn_policy()
                 if policy is None:
                     break
                 processed = self._rewrite_again(processed, policy)

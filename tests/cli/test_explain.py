@@ -7,7 +7,7 @@ import pytest
 from click.testing import CliRunner
 
 from devrole_middleware.cli import devrole
-from devrole_middleware.fitting.flows import HTTPRequest
+from devrole_middleware.fitting.backend import HTTPRequest
 
 from ..support.conversations import (
     APIS,

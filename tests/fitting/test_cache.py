@@ -12,9 +12,9 @@ from hypothesis.stateful import (
 )
 
 from devrole_middleware.fitting import probing
+from devrole_middleware.fitting.backend import HTTPResponse
 from devrole_middleware.fitting.bounded_cache import BoundedCache
 from devrole_middleware.fitting.cache import CACHE_TTL_SECONDS
-from devrole_middleware.fitting.flows import HTTPResponse
 from devrole_middleware.fitting.policy_search import ProbeResult
 from devrole_middleware.fitting.probes import Rejection, build_probe_request
 from devrole_middleware.policy import Policy
@@ -39,9 +39,11 @@ FAULTS = st.tuples(
 )
 
 
-def search_two_probes(base_policy, api):
+async def search_two_probes(render, base_policy, api):
     """Replace the policy search with a short one, so that many examples can run."""
-    results = yield [build_probe_request(sequence, api) for sequence in ("SU", "UU")]
+    results = await render(
+        [build_probe_request(sequence, api) for sequence in ("SU", "UU")]
+    )
     rejects_system, rejects_run = (isinstance(each, Rejection) for each in results)
     policy = Policy("rename", system_role=not rejects_system, alternate=rejects_run)
     return ProbeResult(policy)

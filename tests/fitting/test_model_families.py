@@ -3,12 +3,14 @@ from copy import replace
 import pytest
 
 from devrole_middleware import Policy
+from devrole_middleware.fitting.blocking import run_blocking
 from devrole_middleware.fitting.model_families import (
     MODEL_FAMILIES,
     apply_model_family,
     find_model_family,
 )
-from devrole_middleware.fitting.policy_search import run_search, search_policy
+from devrole_middleware.fitting.policy_search import search_policy
+from devrole_middleware.fitting.probe_runner import make_batch_renderer
 from devrole_middleware.fitting.templates.jinja import TemplateRenderer
 from devrole_middleware.fitting.templates.sources import load_templates
 
@@ -64,8 +66,11 @@ NAMES_BY_FAMILY = {
 
 def derive_requirements(template_name):
     renderer = TemplateRenderer(load_templates(TEMPLATES / f"{template_name}.jinja"))
-    search = search_policy(Policy(), allow_lossy=False, fixed_fields={"effort_levels"})
-    result = run_search(search, renderer.render_probe)
+    render = make_batch_renderer(renderer.render_probe)
+    search = search_policy(
+        render, Policy(), allow_lossy=False, fixed_fields={"effort_levels"}
+    )
+    result = run_blocking(search)
     assert not result.error
     return result.policy
 

@@ -7,12 +7,13 @@ import pytest
 from devrole_middleware import Policy
 from devrole_middleware.conversion import CONVERTERS
 from devrole_middleware.core.probes import find_markers
+from devrole_middleware.fitting.blocking import run_blocking
 from devrole_middleware.fitting.policy_search import (
     Limitation,
     list_strictest_policies,
-    run_search,
     search_policy,
 )
+from devrole_middleware.fitting.probe_runner import make_batch_renderer
 from devrole_middleware.fitting.probes import Rejection, build_probe_request
 
 from ..support.conversations import APIS
@@ -36,16 +37,18 @@ class ScriptedBackend:
         return " ".join(find_markers(request))
 
     def find_policy(self, base_policy=DEFAULT_POLICY, api="chat", **options):
-        search = search_policy(base_policy, api, has_prompts=False, **options)
-        return run_search(search, self.render_request)
+        render = make_batch_renderer(self.render_request)
+        return run_blocking(
+            search_policy(render, base_policy, api, has_prompts=False, **options)
+        )
 
 
 def search_template(name, api="chat", base_policy=DEFAULT_POLICY, **options):
     renderer = load_renderer(TEMPLATES / f"{name}.jinja")
-    return run_search(
-        search_policy(base_policy, api, **options),
-        lambda request: renderer.render_conversation(*CONVERTERS[api].to_chat(request)),
+    render = make_batch_renderer(
+        lambda request: renderer.render_conversation(*CONVERTERS[api].to_chat(request))
     )
+    return run_blocking(search_policy(render, base_policy, api, **options))
 
 
 @pytest.mark.parametrize("api", APIS)

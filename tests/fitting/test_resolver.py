@@ -6,11 +6,13 @@ from threading import Event
 
 import pytest
 
-from devrole_middleware.fitting.flows import Backend, HTTPResponse
+from devrole_middleware.fitting.backend import Backend, HTTPResponse
+from devrole_middleware.fitting.blocking import run_blocking
 from devrole_middleware.fitting.policy_config import PolicyConfig
 from devrole_middleware.fitting.policy_search import Limitation
 from devrole_middleware.fitting.resolution import PolicySource
 from devrole_middleware.fitting.resolver import get_root_url
+from devrole_middleware.fitting.senders import BlockingSender
 from devrole_middleware.policy import Policy
 
 from ..support.fake_inference_server import FakeInferenceServer
@@ -60,9 +62,11 @@ def test_choice_is_logged_once_with_limitations():
 def test_each_upstream_has_its_own_profile():
     harness = ResolverHarness("llama.cpp", {"m": "gemma"})
     other_server = FakeInferenceServer("vllm", {"m": "qwen3"})
-    other_backend = Backend("http://other.test/v1", other_server.send)
+    other_backend = Backend("http://other.test/v1", BlockingSender(other_server.send))
     assert summarize_policy(harness.resolve_policy()) == GEMMA
-    other = harness.resolver.resolve_policy("m", "chat", DEFAULT_CONFIG, other_backend)
+    other = run_blocking(
+        harness.resolver.resolve_policy("m", "chat", DEFAULT_CONFIG, other_backend)
+    )
     assert summarize_policy(other) == QWEN3
 
 

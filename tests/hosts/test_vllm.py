@@ -8,9 +8,11 @@ import httpx
 import pytest
 
 from devrole_middleware.core.probes import find_markers as find_probe_markers
-from devrole_middleware.fitting.flows import Backend, HTTPResponse
+from devrole_middleware.fitting.backend import Backend, HTTPResponse
+from devrole_middleware.fitting.blocking import run_blocking
 from devrole_middleware.fitting.http_client import send_probe
 from devrole_middleware.fitting.resolver import PolicyResolver
+from devrole_middleware.fitting.senders import BlockingSender
 from devrole_middleware.fitting.servers.session import get_field
 from devrole_middleware.fitting.servers.vllm import Vllm
 
@@ -75,6 +77,13 @@ def plain_vllm(deployment):
     return deployment.vllm
 
 
+def resolve_policy(url, api, send):
+    backend = Backend(url, BlockingSender(send))
+    return run_blocking(
+        PolicyResolver().resolve_policy("m", api, DEFAULT_CONFIG, backend)
+    )
+
+
 def send_without_render_routes(request):
     """Send a probe as `vllm serve` would answer it, without `--enable-scale-out`.
 
@@ -126,9 +135,7 @@ def test_token_count_agrees_with_the_request(deployment):
 @pytest.mark.parametrize("api", V1_APIS)
 def test_policy_is_the_same_without_render_routes(plain_vllm, api):
     native, emulated = (
-        PolicyResolver().resolve_policy(
-            "m", api, DEFAULT_CONFIG, Backend(plain_vllm.url, send)
-        )
+        resolve_policy(plain_vllm.url, api, send)
         for send in (send_probe, send_without_render_routes)
     )
     assert native.server.has_render_route and not emulated.server.has_render_route
@@ -137,8 +144,7 @@ def test_policy_is_the_same_without_render_routes(plain_vllm, api):
 
 @pytest.mark.parametrize("api", ["responses", "messages"])
 def test_emulated_converter_renders_the_same_texts(plain_vllm, api):
-    backend = Backend(plain_vllm.url, send_without_render_routes)
-    server = PolicyResolver().resolve_policy("m", api, DEFAULT_CONFIG, backend).server
+    server = resolve_policy(plain_vllm.url, api, send_without_render_routes).server
     assert isinstance(server, Vllm)
     fetch_prompt = partial(fetch_vllm_prompt, plain_vllm)
     for expected, actual in compare_conversions(

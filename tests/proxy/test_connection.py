@@ -10,7 +10,7 @@ import pytest
 import trustme
 from aiohttp import web
 
-from devrole_middleware.fitting.flows import HTTPRequest
+from devrole_middleware.fitting.backend import HTTPRequest
 from devrole_middleware.proxy.client import create_probe_sender, open_client_session
 from devrole_middleware.proxy.upstream import Upstream
 
@@ -144,8 +144,8 @@ async def test_probe_response_is_decompressed():
     async with run_upstream(send_response) as server:
         upstream = Upstream(server.url)
         async with open_client_session(upstream) as session:
-            send_probe = create_probe_sender(session, upstream)
-            assert await send_probe(HTTPRequest("GET", server.url)) == (
+            sender = create_probe_sender(session, upstream)
+            assert await sender.send_request(HTTPRequest("GET", server.url)) == (
                 200,
                 b"{}",
                 "mock",

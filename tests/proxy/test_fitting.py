@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 from aiohttp import web
 
-from devrole_middleware.fitting.flows import HTTPRequest
+from devrole_middleware.fitting.backend import HTTPRequest
 from devrole_middleware.pipeline import Pipeline
 from devrole_middleware.proxy import forwarder
 

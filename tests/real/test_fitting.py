@@ -12,9 +12,11 @@ import pytest
 from devrole_middleware import Policy
 from devrole_middleware.core.dialects import DIALECTS
 from devrole_middleware.errors import ConfigError
+from devrole_middleware.fitting.backend import Backend, HTTPResponse
+from devrole_middleware.fitting.blocking import run_blocking
 from devrole_middleware.fitting.cache import CACHE_TTL_SECONDS
-from devrole_middleware.fitting.flows import Backend, HTTPResponse
 from devrole_middleware.fitting.http_client import send_probe
+from devrole_middleware.fitting.senders import BlockingSender
 from devrole_middleware.fitting.servers.llama_cpp import LlamaCpp
 from devrole_middleware.pipeline import Pipeline
 from devrole_middleware.settings import load_settings
@@ -149,9 +151,13 @@ def test_gateway_status_for_a_wrong_key_does_not_affect_the_next_client(router, 
         return response if is_authorized else HTTPResponse(status, b"")
 
     def fetch_prompt(pipeline, headers):
-        backend = Backend(router.url, send_through_gateway, headers.items())
+        backend = Backend(
+            router.url, BlockingSender(send_through_gateway), headers.items()
+        )
         body = encode_json(build_request("UDU", model="cohere"))
-        processed = pipeline.process_request(body, DIALECTS["chat"], backend=backend)
+        processed = run_blocking(
+            pipeline.process_request(body, DIALECTS["chat"], backend=backend)
+        )
         return fetch_llama_prompt(router, router, "chat", json.loads(processed.body))
 
     pipeline = Pipeline(load_settings({}))

@@ -16,7 +16,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from devrole_middleware.conversion import CONVERTERS
-from devrole_middleware.fitting.flows import HTTPRequest, HTTPResponse
+from devrole_middleware.fitting.backend import HTTPRequest, HTTPResponse
 from devrole_middleware.fitting.templates.jinja import TemplateRenderer
 from devrole_middleware.fitting.templates.sources import load_templates
 

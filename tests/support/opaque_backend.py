@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from devrole_middleware.conversion import CONVERTERS
 from devrole_middleware.core.dialects import DIALECTS
-from devrole_middleware.fitting.flows import HTTPResponse
+from devrole_middleware.fitting.backend import HTTPResponse
 from devrole_middleware.fitting.learning.token_counts import parse_generation_response
 from devrole_middleware.fitting.probes import Rejection
 from devrole_middleware.fitting.templates.jinja import TemplateRenderer
@@ -104,15 +104,14 @@ class OpaqueBackend:
             return Response(200, b"data: " + data + b"\n\n", EVENT_STREAM)
         return Response(200, data)
 
-    def run_flow(self, flow, api):
-        """Answer each request of the `GenerationFlow` `flow`, and return its result."""
-        try:
-            body = next(flow)
-            while True:
-                response = self.handle_request(DIALECTS[api].endpoint, json.dumps(body))
-                body = flow.send(parse_generation_response(api, *response[:2]))
-        except StopIteration as stop:
-            return stop.value
+    def create_generator(self, api):
+        """Return the `GenerateCompletion` function for `api`."""
+
+        async def generate_completion(body):
+            response = self.handle_request(DIALECTS[api].endpoint, json.dumps(body))
+            return parse_generation_response(api, *response[:2])
+
+        return generate_completion
 
     def send_probe(self, request):
         response = self.handle_request(request.url, request.body, request.headers)

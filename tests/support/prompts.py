@@ -6,11 +6,13 @@ import re
 
 import httpx
 
+from devrole_middleware.fitting.blocking import run_blocking
 from devrole_middleware.fitting.credentials import ProbeCredentials
-from devrole_middleware.fitting.drivers import run_flow
 from devrole_middleware.fitting.http_client import send_probe
-from devrole_middleware.fitting.policy_search import run_search, search_policy
+from devrole_middleware.fitting.policy_search import search_policy
+from devrole_middleware.fitting.probe_runner import make_batch_renderer
 from devrole_middleware.fitting.probes import Rejection
+from devrole_middleware.fitting.senders import BlockingSender
 from devrole_middleware.fitting.servers.session import ProbeSession
 
 from .conversations import PATHS
@@ -107,7 +109,7 @@ def compare_conversions(fetch_prompt, server, url, api, model="m"):
         request = generate_request(seed, api) | {"model": model}
         prompts = (
             fetch_prompt(api, request),
-            run_flow(server.render_request(session, request), send_probe),
+            run_blocking(server.render_request(session, request)),
         )
         yield tuple(prompt if isinstance(prompt, str) else None for prompt in prompts)
 
@@ -121,14 +123,18 @@ def search_policy_twice(fetch_prompt, server, url, api, model="m"):
         return prompt if isinstance(prompt, str) else Rejection("")
 
     def render_emulated_prompt(request):
-        return run_flow(server.render_request(session, request), send_probe)
+        return run_blocking(server.render_request(session, request))
 
     return [
-        run_search(search_policy(server.base_policy, api), render).policy
+        run_blocking(
+            search_policy(make_batch_renderer(render), server.base_policy, api)
+        ).policy
         for render in (render_real_prompt, render_emulated_prompt)
     ]
 
 
 def _create_session(url, model, api):
     credentials = ProbeCredentials(tuple(AUTH_HEADERS.items()))
-    return ProbeSession(url, model, api, credentials, timeout_seconds=300)
+    return ProbeSession(
+        BlockingSender(send_probe), url, model, api, credentials, timeout_seconds=300
+    )

@@ -1,8 +1,10 @@
 """A resolver in front of a FakeInferenceServer, with a clock that tests advance."""
 
-from devrole_middleware.fitting.flows import Backend
+from devrole_middleware.fitting.backend import Backend
+from devrole_middleware.fitting.blocking import run_blocking
 from devrole_middleware.fitting.policy_config import PolicyConfig
 from devrole_middleware.fitting.resolver import PolicyResolver
+from devrole_middleware.fitting.senders import AsyncSender, BlockingSender
 from devrole_middleware.policy import Policy
 
 from .fake_inference_server import FakeInferenceServer
@@ -38,11 +40,17 @@ class ResolverHarness:
     def resolve_policy(
         self, model="m", headers=None, *, api="chat", config=DEFAULT_CONFIG, **options
     ):
-        backend = Backend(self.url, self.server.send, (headers or {}).items())
-        return self.resolver.resolve_policy(model, api, config, backend, **options)
+        backend = Backend(
+            self.url, BlockingSender(self.server.send), (headers or {}).items()
+        )
+        return run_blocking(
+            self.resolver.resolve_policy(model, api, config, backend, **options)
+        )
 
     async def resolve_policy_async(self, model="m", headers=None):
-        backend = Backend(self.url, self.server.send_async, (headers or {}).items())
-        return await self.resolver.resolve_policy_async(
+        backend = Backend(
+            self.url, AsyncSender(self.server.send_async), (headers or {}).items()
+        )
+        return await self.resolver.resolve_policy(
             model, "chat", DEFAULT_CONFIG, backend
         )

@@ -10,9 +10,8 @@ After a rejection, a `RetryHandler` takes the first of these steps that applies:
     otherwise                                            search, start over
 """
 
-import asyncio
 import logging
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Coroutine, Hashable
 from contextlib import suppress
 from enum import StrEnum, auto
 from functools import partial
@@ -21,23 +20,23 @@ from typing import Any, NamedTuple
 
 from msgspec import json
 
-from ...conversion import Json
+from ...conversion import Completion, Json
 from ...errors import RequestError
 from ...policy import Policy
 from ...request.parsing import ParsedRequest
 from ...request.rewriting import rewrite_request
+from ..backend import Backend, HTTPRequest, HTTPResponse, ModelKey, ProbeError
 from ..bounded_cache import BoundedCache
 from ..credentials import ProbeCredentials
-from ..drivers import run_flow, run_flow_async
-from ..flows import Backend, HTTPRequest, HTTPResponse, ModelKey, ProbeError, ProbeFlow
 from ..policy_search import list_strictest_policies
+from ..probes import Rejection
 from ..resolution import Resolution
 from ..resolver import PolicyResolver
-from ..single_flight import SingleFlight
+from ..senders import SingleFlight
 from .advice import format_policy_flags
 from .search import NoPolicy, search_stricter_policy
 from .synthetic import build_synthetic_request
-from .token_counts import GenerationFlow, parse_generation_response, set_output_limit
+from .token_counts import parse_generation_response, set_output_limit
 
 LEARNED_POLICY_TTL_SECONDS = 24 * 3600.0
 
@@ -99,7 +98,7 @@ class PolicyLearner:
         self._backoffs = BoundedCache[Hashable, _Backoff]()
 
     def create_retry_handler(
-        self, request: ParsedRequest, resolution: Resolution, backend: Backend[Any]
+        self, request: ParsedRequest, resolution: Resolution, backend: Backend
     ) -> RetryHandler | None:
         """Return the handler for a rejection of `request`; None if none can teach.
 
@@ -147,42 +146,31 @@ class RetryHandler:
         learner: PolicyLearner,
         request: ParsedRequest,
         resolution: Resolution,
-        backend: Backend[Any],
+        backend: Backend,
     ) -> None:
         self._learner = learner
         self._request = request
         self._resolution = resolution
         self._backend = backend
-        self._send: Any = backend.send
+        assert backend.sender
+        self._sender = backend.sender
+        self._may_resend = True
         self._sent_policy = resolution.policy
         self._body_hashes: dict[Policy, int] = {}
         self._max_search_count = 0
         self._has_led_search = False
 
-    def learn_policy(self) -> Policy | None:
+    async def learn_policy(self) -> Policy | None:
         """Return the policy for a retry; None to pass the rejection on."""
         self._reset_search_limit()
-        with suppress(TimeoutError):
-            while flow := self._create_search_flow():
-                self._learner.searches.run(
-                    self._resolution.key,
-                    partial(run_flow, flow, self._send),
-                    self._backend.timeout_seconds,
-                )
-        return self._select_retry_policy()
-
-    async def learn_policy_async(self) -> Policy | None:
-        """Do as `learn_policy` does, for a backend with an async `send`."""
-        self._reset_search_limit()
+        sender = self._sender
         with suppress(TimeoutError):
             # Rewriting a large body several times would block the event loop.
-            while flow := await asyncio.to_thread(self._create_search_flow):
-                await self._learner.searches.run_async(
-                    self._resolution.key,
-                    partial(run_flow_async, flow, self._send),
-                    self._backend.timeout_seconds,
-                )
-        return await asyncio.to_thread(self._select_retry_policy)
+            while search := await sender.run_computation(self._create_search):
+                searches = self._learner.searches
+                task = searches.start_task(sender, self._resolution.key, search)
+                await sender.wait_for_task(task, self._backend.timeout_seconds)
+        return await sender.run_computation(self._select_retry_policy)
 
     def _reset_search_limit(self) -> None:
         search_count = self._learner.get_search_count(self._resolution.key)
@@ -219,8 +207,8 @@ class RetryHandler:
             self._body_hashes[policy] = hash(result.body if result else None)
         return self._body_hashes[policy]
 
-    def _create_search_flow(self) -> ProbeFlow[None] | None:
-        """Return a flow that is not yet started; None if no search is needed."""
+    def _create_search(self) -> Callable[[], Coroutine[Any, Any, None]] | None:
+        """Return the function that searches; None if no search is needed."""
         if not self._can_search():
             return None
         policy = self._get_current_policy()
@@ -241,29 +229,32 @@ class RetryHandler:
         structure_key = client_key, policy, hash(json.encode(synthetic_request))
         if synthetic_request is None or self._learner.is_in_backoff(structure_key):
             return None
-        return self._run_search(synthetic_request, policy, client_key, structure_key)
+        return partial(
+            self._run_search, synthetic_request, policy, client_key, structure_key
+        )
 
-    def _run_search(
+    async def _run_search(
         self,
         synthetic_request: Json,
         policy: Policy,
         client_key: Hashable,
         structure_key: Hashable,
-    ) -> ProbeFlow[None]:
+    ) -> None:
         """Search, and record the result. Only the leader of a flight starts this."""
         learner = self._learner
         resolution = self._resolution
         if self._get_current_policy() != policy or not self._can_search():
-            return  # another search has ended since this flow was created
+            return  # another search has ended meanwhile
         self._has_led_search = True
         search = search_stricter_policy(
+            self._generate_completion,
             synthetic_request,
             resolution.key.api,
             policy,
             resolution.policy_config.explicit_fields,
         )
         try:
-            result = yield from self._send_requests(search)
+            result = await search
         except ProbeError as error:
             learner.extend_backoff(client_key)
             learner.log(f"No policy learned for {self._target}: {error}")
@@ -296,26 +287,17 @@ class RetryHandler:
         key = self._resolution.key
         return f"{key.model[:_MAX_LOGGED_NAME_LENGTH]!a} on {key.api}"
 
-    def _send_requests[T](self, flow: GenerationFlow[T]) -> ProbeFlow[T]:
-        """Convert each body of `flow` to an HTTP request, and parse its response."""
-        api = self._resolution.key.api
-        may_resend = True
-        try:
-            body = next(flow)
-            while True:
-                request = self._build_request(body)
-                self._learner.emit_event(LearningEvent.SYNTHETIC_REQUEST)
-                [response] = yield [request]
-                if isinstance(response, HTTPResponse):
-                    result = parse_generation_response(api, *response[:2])
-                    body = flow.send(result)
-                elif response.is_timeout or not may_resend:
-                    raise ProbeError(response.reason)
-                # Only the first request can get the rejected request's connection.
-                may_resend = False
-        except StopIteration as stop:
-            flow_result: T = stop.value
-            return flow_result
+    async def _generate_completion(self, body: Json) -> Completion | Rejection:
+        while True:
+            self._learner.emit_event(LearningEvent.SYNTHETIC_REQUEST)
+            response = await self._sender.send_request(self._build_request(body))
+            # Only the first request can get the rejected request's connection.
+            may_resend, self._may_resend = self._may_resend, False
+            if isinstance(response, HTTPResponse):
+                api = self._resolution.key.api
+                return parse_generation_response(api, *response[:2])
+            if response.is_timeout or not may_resend:
+                raise ProbeError(response.reason)
 
     def _build_request(self, body: Json) -> HTTPRequest:
         api = self._resolution.key.api

@@ -1,6 +1,6 @@
 """Tests whether a request's structure caused its rejection, and finds a policy.
 
-It does no I/O and keeps no state between searches.
+It keeps no state between searches.
 """
 
 from collections.abc import Set
@@ -11,10 +11,10 @@ from msgspec import json
 from ...conversion import Json
 from ...core.probes import build_marker, build_probe
 from ...policy import Policy
-from ..flows import ProbeError
+from ..backend import ProbeError
 from ..policy_search import search_policy
 from ..probes import Rejection, build_probe_request, rewrite_body
-from .token_counts import GenerationFlow, TokenCountRenderer
+from .token_counts import GenerateCompletion, TokenCountRenderer
 
 # The learner may send the first request twice, which makes 20.
 MAX_SYNTHETIC_REQUEST_COUNT = 19
@@ -31,9 +31,13 @@ class NoPolicy(Enum):
     NO_TOKEN_COUNTS = "the backend reports no usage, so dropped text is undetectable"
 
 
-def search_stricter_policy(
-    synthetic_request: Json, api: str, base_policy: Policy, fixed_fields: Set[str]
-) -> GenerationFlow[Policy | NoPolicy]:
+async def search_stricter_policy(
+    generate: GenerateCompletion,
+    synthetic_request: Json,
+    api: str,
+    base_policy: Policy,
+    fixed_fields: Set[str],
+) -> Policy | NoPolicy:
     """Find a policy under which the backend renders all of `synthetic_request`.
 
     Args:
@@ -44,71 +48,69 @@ def search_stricter_policy(
     Raises:
         ProbeError: The backend failed in a way that the structure cannot explain.
     """
-    renderer = TokenCountRenderer(api)
+    renderer = TokenCountRenderer(api, generate)
     body = rewrite_body(json.encode(synthetic_request), api, base_policy)
-    if not isinstance((yield from renderer.send_request(json.decode(body))), Rejection):
+    if not isinstance(await renderer.send_request(json.decode(body)), Rejection):
         return NoPolicy.STRUCTURE_ACCEPTED
-    if (yield from renderer.calibrate_padding()):
+    if await renderer.calibrate_padding():
         raise ProbeError("a single user message is rejected too")
     if not renderer.has_token_counts:
         return NoPolicy.NO_TOKEN_COUNTS
 
     # The search sends the structure again first, which rules out a transient failure.
     renderer.max_request_count = MAX_SYNTHETIC_REQUEST_COUNT - _RESERVED_REQUEST_COUNT
-    policy = yield from _fit_request(
-        renderer, synthetic_request, base_policy, fixed_fields
-    )
+    policy = await _fit_request(renderer, synthetic_request, base_policy, fixed_fields)
     if policy == base_policy:
         return NoPolicy.STRUCTURE_ACCEPTED
     if policy is not None:
         renderer.max_request_count = MAX_SYNTHETIC_REQUEST_COUNT
-        policy = yield from _fit_drop_sequences(renderer, policy, fixed_fields)
+        policy = await _fit_drop_sequences(renderer, policy, fixed_fields)
 
     # A rejected measurement uses one of its two requests, so the budget allows this.
     if renderer.was_last_request_rejected:
-        yield from renderer.send_request(build_probe_request("U", api))
+        await renderer.send_request(build_probe_request("U", api))
     if renderer.was_last_request_rejected:
         raise ProbeError("the backend began to reject every request")
     return policy or NoPolicy.NOTHING_FITS
 
 
-def _fit_request(
+async def _fit_request(
     renderer: TokenCountRenderer, request: Json, policy: Policy, fixed_fields: Set[str]
-) -> GenerationFlow[Policy | None]:
+) -> Policy | None:
     """Return `policy` with the changes that `request` needs; None if none suffice."""
-    search = search_policy(
+    result = await search_policy(
+        renderer.render_requests,
         policy,
         renderer.api,
         requests=[request],
         allow_lossy=False,
         fixed_fields=fixed_fields,
     )
-    result = yield from renderer.run_search(search)
     return None if result.error else result.policy
 
 
-def _fit_drop_sequences(
+async def _fit_drop_sequences(
     renderer: TokenCountRenderer, policy: Policy, fixed_fields: Set[str]
-) -> GenerationFlow[Policy]:
+) -> Policy:
     """Return `policy` with the changes that prevent the known kinds of silent drop.
 
     No later rejection would reveal them. The most harmful are tested first.
     """
 
-    def fit_sequence(role_sequence: str, *fields: str) -> GenerationFlow[Policy | None]:
+    async def fit_sequence(role_sequence: str, *fields: str) -> Policy | None:
         request = _build_drop_request(role_sequence, renderer.api)
         other_fields = {*fixed_fields, *_SEARCHED_FIELDS.difference(fields)}
-        return _fit_request(renderer, request, policy, other_fields)
+        return await _fit_request(renderer, request, policy, other_fields)
 
     if policy.system_role:
         # Mistral Nemo drops the system prompt in a tool loop, and Gemma 3, which has
         # no tools, drops its second block.
-        result = yield from fit_sequence("KUCT", "system_role", "repairs")
-        policy = result or (yield from fit_sequence("KU", "repairs")) or policy
+        result = await fit_sequence("KUCT", "system_role", "repairs")
+        policy = result or await fit_sequence("KU", "repairs") or policy
     # Text beside a call, an orphan result, and parallel calls.
-    policy = (yield from fit_sequence("UXTAUOAUPTT", "repairs", "alternate")) or policy
+    policy = await fit_sequence("UXTAUOAUPTT", "repairs", "alternate") or policy
     if not (policy.alternate or "user-first" in policy.repairs):
-        policy = (yield from fit_sequence("S", "repairs")) or policy
+        policy = await fit_sequence("S", "repairs") or policy
     return policy
 
 

@@ -5,7 +5,7 @@ grows by less than the padding, a text did not reach the prompt. This needs neit
 render endpoint nor a capable model.
 """
 
-from collections.abc import Generator, Set
+from collections.abc import Awaitable, Callable, Set
 from enum import StrEnum
 from math import inf
 from re import Match
@@ -16,8 +16,7 @@ from msgspec import json
 from ...conversion import CONVERTERS, Completion, Json
 from ...core.dialects import DIALECTS
 from ...core.probes import MARKER_PATTERN, find_markers
-from ..flows import HTTPResponse, ProbeError
-from ..policy_search import PolicySearch, ProbeResult
+from ..backend import HTTPResponse, ProbeError
 from ..probes import Rejection, RenderResult, build_probe_request
 from ..servers.session import parse_error_message
 from .rejections import (
@@ -26,8 +25,8 @@ from .rejections import (
     get_effective_status,
 )
 
-# Yields a request body with no `model`, and is sent the backend's response to it.
-type GenerationFlow[T] = Generator[Json, Completion | Rejection, T]
+# Sends a request body that has no `model`, and returns the backend's response.
+type GenerateCompletion = Callable[[Json], Awaitable[Completion | Rejection]]
 
 # The padding goes between words, so its token count does not depend on its context.
 _PADDING = ", and then again in the same short and plain way" * 2 + " too"
@@ -64,12 +63,13 @@ class TokenCountRenderer:
     """Measures each distinct request once. Call `calibrate_padding` first.
 
     Attributes:
-        request_count: The number of requests yielded so far.
+        request_count: The number of requests sent so far.
         max_request_count: A measurement that could exceed it is reported as rejected.
     """
 
-    def __init__(self, api: str) -> None:
+    def __init__(self, api: str, generate: GenerateCompletion) -> None:
         self.api = api
+        self._generate = generate
         self.request_count = 0
         self.max_request_count = inf
         self.was_last_request_rejected = False
@@ -80,9 +80,9 @@ class TokenCountRenderer:
     def has_token_counts(self) -> bool:
         return self._padding_token_count > 0
 
-    def send_request(
+    async def send_request(
         self, request: Json, padded_markers: Set[str] = frozenset()
-    ) -> GenerationFlow[Completion | Rejection]:
+    ) -> Completion | Rejection:
         """Send `request` with words for its markers, and padding for some of them."""
 
         def replace_marker(match: Match[str]) -> str:
@@ -92,14 +92,14 @@ class TokenCountRenderer:
 
         body = MARKER_PATTERN.sub(replace_marker, json.encode(request).decode())
         self.request_count += 1
-        response = yield json.decode(body)
+        response = await self._generate(json.decode(body))
         self.was_last_request_rejected = isinstance(response, Rejection)
         return response
 
-    def calibrate_padding(self) -> GenerationFlow[Rejection | None]:
+    async def calibrate_padding(self) -> Rejection | None:
         """Count the padding's tokens in one user message, or return its rejection."""
         request = build_probe_request("U", self.api)
-        growth = yield from self._measure_growth(request, set(find_markers(request)))
+        growth = await self._measure_growth(request, set(find_markers(request)))
         if isinstance(growth, Rejection):
             return growth
         self._padding_token_count = growth
@@ -107,31 +107,22 @@ class TokenCountRenderer:
             self._measurements[json.encode(request)] = Measurement(Outcome.ACCEPTED)
         return None
 
-    def measure_request(self, request: Json) -> GenerationFlow[Measurement]:
+    async def measure_request(self, request: Json) -> Measurement:
         """Find out whether the text of each marker in `request` reaches the prompt."""
         body = json.encode(request)
         if body not in self._measurements:
             if self.request_count + 2 > self.max_request_count:
                 return Measurement(Outcome.REJECTED, "the request budget is spent")
-            self._measurements[body] = yield from self._classify_request(request)
+            self._measurements[body] = await self._classify_request(request)
         return self._measurements[body]
 
-    def run_search(self, search: PolicySearch) -> GenerationFlow[ProbeResult]:
-        """Run `search` to completion with this renderer."""
-        try:
-            requests = next(search)
-            while True:
-                results = []
-                for request in requests:
-                    results.append((yield from self._render_request(request)))
-                requests = search.send(results)
-        except StopIteration as stop:
-            result: ProbeResult = stop.value
-            return result
+    async def render_requests(self, requests: list[Json]) -> list[RenderResult]:
+        """Measure `requests` one at a time, for `search_policy`."""
+        return [await self._render_request(request) for request in requests]
 
-    def _render_request(self, request: Json) -> GenerationFlow[RenderResult]:
+    async def _render_request(self, request: Json) -> RenderResult:
         """Return a stand-in for the prompt: the markers that are known to be in it."""
-        outcome, detail = yield from self.measure_request(request)
+        outcome, detail = await self.measure_request(request)
         if outcome is Outcome.REJECTED:
             return Rejection(detail)
         if outcome is Outcome.DROPPED:
@@ -146,10 +137,10 @@ class TokenCountRenderer:
             markers = [each for each in markers if each not in late_markers]
         return " ".join(markers)
 
-    def _classify_request(self, request: Json) -> GenerationFlow[Measurement]:
+    async def _classify_request(self, request: Json) -> Measurement:
         markers = find_markers(request)
         padded_markers = _select_padded_markers(markers)
-        growth = yield from self._measure_growth(request, padded_markers)
+        growth = await self._measure_growth(request, padded_markers)
         if isinstance(growth, Rejection):
             return Measurement(Outcome.REJECTED, growth.message)
         if not self.has_token_counts:
@@ -161,14 +152,14 @@ class TokenCountRenderer:
         detail = f"the prompt grew by {growth} tokens, not {expected_growth}"
         return Measurement(Outcome.DROPPED, detail)
 
-    def _measure_growth(
+    async def _measure_growth(
         self, request: Json, padded_markers: Set[str]
-    ) -> GenerationFlow[int | Rejection]:
+    ) -> int | Rejection:
         """Return the number of prompt tokens that the padding adds to `request`."""
-        response = yield from self.send_request(request)
+        response = await self.send_request(request)
         if isinstance(response, Rejection):
             return response
-        padded_response = yield from self.send_request(request, padded_markers)
+        padded_response = await self.send_request(request, padded_markers)
         if isinstance(padded_response, Rejection):
             raise ProbeError("a request was accepted, but rejected with longer texts")
         return padded_response.prompt_tokens - response.prompt_tokens

@@ -8,7 +8,6 @@ from typing import ClassVar
 
 from ...conversion import Json
 from ...policy import Policy
-from ..flows import ProbeFlow, gather_flows
 from ..probes import Rejection, RenderResult, build_probe_request
 from .session import ProbeSession
 
@@ -47,14 +46,14 @@ class InferenceServer(ABC):
         """
 
     @abstractmethod
-    def render_payload(
+    async def render_payload(
         self, session: ProbeSession, payload: Json
-    ) -> ProbeFlow[RenderResult]:
+    ) -> RenderResult:
         """Send a result of `convert_request` to the render endpoint."""
 
-    def render_request(
+    async def render_request(
         self, session: ProbeSession, request: Json
-    ) -> ProbeFlow[RenderResult]:
+    ) -> RenderResult:
         """Return the prompt for `request`, a body in the format of `session.api`."""
         try:
             payload = self.convert_request(request, session.api)
@@ -62,22 +61,21 @@ class InferenceServer(ABC):
             return Rejection(str(error))
         except LookupError, TypeError, AttributeError:
             return Rejection("the request does not have the API's format")
-        return (yield from self.render_payload(session, payload))
+        return await self.render_payload(session, payload)
 
-    def fetch_configuration(self, session: ProbeSession) -> ProbeFlow[InferenceServer]:
+    async def fetch_configuration(self, session: ProbeSession) -> InferenceServer:
         """Return a copy with the settings that apply to the session's model and API."""
-        yield from ()
         return self
 
-    def fetch_fingerprint(self, session: ProbeSession) -> ProbeFlow[Hashable]:
+    async def fetch_fingerprint(self, session: ProbeSession) -> Hashable:
         """Return a value that is cheap to get, and changes if the template does.
 
         Models of one upstream that have equal fingerprints share a search result.
         """
-        return session.model, (yield from self.hash_sample_prompts(session))
+        return session.model, await self.hash_sample_prompts(session)
 
-    def hash_sample_prompts(self, session: ProbeSession) -> ProbeFlow[int]:
-        prompts = yield from gather_flows(
+    async def hash_sample_prompts(self, session: ProbeSession) -> int:
+        prompts = await session.sender.gather(
             [
                 self.render_payload(
                     replace(session, api="chat"),

@@ -5,13 +5,11 @@ from copy import replace
 from typing import NamedTuple
 from urllib.parse import quote
 
-from ..flows import (
+from ..backend import (
     HTTPResponse,
     HTTPResult,
     ProbeError,
-    ProbeFlow,
     TransportFailure,
-    gather_flows,
 )
 from ..probes import build_probe_request
 from .base import MODEL_LOAD_TIMEOUT_SECONDS, InferenceServer
@@ -44,34 +42,34 @@ class DetectedServer(NamedTuple):
         return _add_path_prefix(session, self.path_prefix)
 
 
-def detect_server(session: ProbeSession) -> ProbeFlow[DetectedServer]:
+async def detect_server(session: ProbeSession) -> DetectedServer:
     """Identify the server for `session.model`, or raise ProbeError."""
     quick_session = replace(session, timeout_seconds=_DETECTION_TIMEOUT_SECONDS)
-    props_result, version_result = yield from gather_flows(
+    props_result, version_result = await session.sender.gather(
         [quick_session.send_unchecked(path) for path in ("/props", "/api/version")]
     )
     if get_field(version_result, "build_date") is not None:
-        return (yield from _detect_behind_llama_swap(session))
+        return await _detect_behind_llama_swap(session)
     if isinstance(get_field(version_result, "version"), str):
-        result = yield from session.send_unchecked("/api/extra/version")
+        result = await session.send_unchecked("/api/extra/version")
         if get_field(result, "result") == "KoboldCpp":
             return DetectedServer(KoboldCpp())
         raise_if_transient(result)
         return DetectedServer(Ollama())
     if isinstance(version_result, TransportFailure):
         check_response(version_result)
-    return DetectedServer((yield from _detect_by_rendering(session, props_result)))
+    return DetectedServer(await _detect_by_rendering(session, props_result))
 
 
-def _detect_behind_llama_swap(session: ProbeSession) -> ProbeFlow[DetectedServer]:
+async def _detect_behind_llama_swap(session: ProbeSession) -> DetectedServer:
     """Identify the server that llama-swap starts for the model."""
     segments = session.model.split("/")
     if not all(segment.strip(".") for segment in segments):  # would leave /upstream/
         raise EndpointNotFoundError("the model name is not valid in a URL path")
     path_prefix = "/upstream/" + quote(session.model, safe="/:")
     session = _add_path_prefix(session, path_prefix)
-    props_result = yield from session.send_unchecked("/props")
-    server = yield from _detect_by_rendering(session, props_result)
+    props_result = await session.send_unchecked("/props")
+    server = await _detect_by_rendering(session, props_result)
     return DetectedServer(server, path_prefix)
 
 
@@ -84,9 +82,9 @@ def _add_path_prefix(session: ProbeSession, path_prefix: str) -> ProbeSession:
     )
 
 
-def _detect_by_rendering(
+async def _detect_by_rendering(
     session: ProbeSession, props_result: HTTPResult
-) -> ProbeFlow[InferenceServer]:
+) -> InferenceServer:
     """Distinguish llama.cpp, vLLM and SGLang, given the result of `GET /props`."""
     if get_field(props_result, "build_info") is not None:
         return LlamaCpp()
@@ -94,7 +92,7 @@ def _detect_by_rendering(
         session = replace(session, timeout_seconds=MODEL_LOAD_TIMEOUT_SECONDS)
 
     request = build_probe_request("U")
-    template_result, tokenize_result = yield from gather_flows(
+    template_result, tokenize_result = await session.sender.gather(
         [
             session.send_unchecked(path, request)
             for path in ("/apply-template", "/tokenize")
@@ -103,7 +101,7 @@ def _detect_by_rendering(
     if isinstance(get_field(template_result, "prompt"), str):
         return LlamaCpp(has_props_endpoint=False)
     if tokens := get_field(tokenize_result, "tokens"):
-        result = yield from detokenize_tokens(session, tokens)
+        result = await detokenize_tokens(session, tokens)
         if get_field(result, "prompt"):
             return Vllm()
         if get_field(result, "text"):

@@ -4,7 +4,6 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 from ...conversion import CONVERTERS, Json
-from ..flows import ProbeFlow
 from ..probes import RenderResult
 from .base import InferenceServer
 from .session import ProbeSession, require_prompt
@@ -21,11 +20,11 @@ class KoboldCpp(InferenceServer):
         messages, _ = CONVERTERS[api].to_chat(request)
         return {"messages": messages}
 
-    def render_payload(
+    async def render_payload(
         self, session: ProbeSession, payload: Json
-    ) -> ProbeFlow[RenderResult]:
+    ) -> RenderResult:
         path = "/api/extra/tokencount"
-        return require_prompt((yield from session.fetch_field(path, payload, "prompt")))
+        return require_prompt(await session.fetch_field(path, payload, "prompt"))
 
-    def fetch_fingerprint(self, session: ProbeSession) -> ProbeFlow[Hashable]:
-        return (yield from self.hash_sample_prompts(session))
+    async def fetch_fingerprint(self, session: ProbeSession) -> Hashable:
+        return await self.hash_sample_prompts(session)

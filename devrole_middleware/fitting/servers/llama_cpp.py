@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 from ...conversion import Json
 from ...policy import Policy
-from ..flows import ProbeError, ProbeFlow
+from ..backend import ProbeError
 from ..probes import RenderResult
 from .base import InferenceServer
 from .llama_cpp_conversion import convert_messages_request, convert_responses_request
@@ -45,17 +45,17 @@ class LlamaCpp(InferenceServer):
             return convert_responses_request(request)
         return request
 
-    def render_payload(
+    async def render_payload(
         self, session: ProbeSession, payload: Json
-    ) -> ProbeFlow[RenderResult]:
-        prompt = yield from session.fetch_field("/apply-template", payload, "prompt")
+    ) -> RenderResult:
+        prompt = await session.fetch_field("/apply-template", payload, "prompt")
         return require_prompt(prompt)
 
-    def fetch_fingerprint(self, session: ProbeSession) -> ProbeFlow[Hashable]:
+    async def fetch_fingerprint(self, session: ProbeSession) -> Hashable:
         if not self.has_props_endpoint:
-            return (yield from super().fetch_fingerprint(session))
+            return await super().fetch_fingerprint(session)
         model = quote(session.model, safe="")
-        response = yield from session.send_request(f"/props?model={model}")
+        response = await session.send_request(f"/props?model={model}")
         properties = get_field(response)
         if not isinstance(properties, dict) or "chat_template" not in properties:
             raise ProbeError(f"HTTP {response.status} with no template from /props")

@@ -8,7 +8,7 @@ from msgspec import json
 
 from ...conversion import Json
 from ...policy import Policy
-from ..flows import HTTPResponse, ProbeFlow
+from ..backend import HTTPResponse
 from ..probes import Rejection, RenderResult
 from .base import InferenceServer
 from .ollama_conversion import convert_to_native_request
@@ -37,22 +37,22 @@ class Ollama(InferenceServer):
     def convert_request(self, request: Json, api: str) -> Json:
         return convert_to_native_request(request, api) | {"truncate": False}
 
-    def render_payload(
+    async def render_payload(
         self, session: ProbeSession, payload: Json
-    ) -> ProbeFlow[RenderResult]:
+    ) -> RenderResult:
         load_options = json.decode(session.credentials.load_options)
         payload = payload | load_options | {"stream": False, "_debug_render_only": True}
         # A server that ignores `_debug_render_only` generates one token.
         payload["options"] = load_options.get("options", {}) | {"num_predict": 1}
-        debug_info = yield from session.fetch_field("/api/chat", payload, "_debug_info")
+        debug_info = await session.fetch_field("/api/chat", payload, "_debug_info")
         if isinstance(debug_info, Rejection):
             return debug_info
         if not isinstance(debug_info, dict):
             raise EndpointNotFoundError("the response contains no prompt")
         return str(debug_info.get("rendered_template", ""))
 
-    def fetch_fingerprint(self, session: ProbeSession) -> ProbeFlow[Hashable]:
-        response = yield from session.send_request("/api/tags")
+    async def fetch_fingerprint(self, session: ProbeSession) -> Hashable:
+        response = await session.send_request("/api/tags")
         if not isinstance(get_field(response, "models"), list):
             raise EndpointNotFoundError
         entry = _find_model_entry(response, session.model)
@@ -62,10 +62,10 @@ class Ollama(InferenceServer):
             return str(entry["digest"])
         return session.model, hash(response.body)  # for example, a fully qualified name
 
-    def fetch_configuration(self, session: ProbeSession) -> ProbeFlow[InferenceServer]:
+    async def fetch_configuration(self, session: ProbeSession) -> InferenceServer:
         if b"num_ctx" in session.credentials.load_options:
             return replace(self, context_length=0)
-        response = yield from session.send_unchecked("/api/ps")
+        response = await session.send_unchecked("/api/ps")
         context_length = None
         if isinstance(response, HTTPResponse):
             entry = _find_model_entry(response, session.model)

@@ -7,16 +7,16 @@ from typing import Any
 from msgspec import DecodeError, json
 
 from ...conversion import Json
-from ..credentials import ProbeCredentials
-from ..flows import (
+from ..backend import (
     PROBE_TIMEOUT_SECONDS,
     FailureKind,
     HTTPResponse,
     HTTPResult,
     ProbeError,
-    ProbeFlow,
+    Sender,
     TransportFailure,
 )
+from ..credentials import ProbeCredentials
 from ..probes import Rejection
 
 _JSON_ERRORS = (DecodeError, UnicodeDecodeError, RecursionError)
@@ -49,35 +49,35 @@ class EndpointNotFoundError(ProbeError):
 class ProbeSession:
     """The target of a series of probes, and the credentials that they carry."""
 
+    sender: Sender
     root_url: str
     model: str
     api: str
     credentials: ProbeCredentials
     timeout_seconds: float = PROBE_TIMEOUT_SECONDS
 
-    def send_unchecked(
+    async def send_unchecked(
         self, path: str, payload: Json | None = None
-    ) -> ProbeFlow[HTTPResult]:
+    ) -> HTTPResult:
         """POST `payload` with the model's name to `path`, or GET it if None."""
         request = self.credentials.build_request(
             self.root_url + path,
             None if payload is None else payload | {"model": self.model},
             timeout_seconds=self.timeout_seconds,
         )
-        [result] = yield [request]
-        return result
+        return await self.sender.send_request(request)
 
-    def send_request(
+    async def send_request(
         self, path: str, payload: Json | None = None
-    ) -> ProbeFlow[HTTPResponse]:
+    ) -> HTTPResponse:
         """Return a 200 or a possible rejection. Raise ProbeError for anything else."""
-        return check_response((yield from self.send_unchecked(path, payload)))
+        return check_response(await self.send_unchecked(path, payload))
 
-    def fetch_field(
+    async def fetch_field(
         self, path: str, payload: Json | None, *field_path: str
-    ) -> ProbeFlow[Any]:
+    ) -> Any:
         """Return the field of the response at `field_path`, or else a Rejection."""
-        response = yield from self.send_request(path, payload)
+        response = await self.send_request(path, payload)
         if response.status == 200:
             return get_field(response, *field_path)
         message = parse_error_message(response)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ...conversion import Json
 from ...core.dialects import DIALECTS
-from ..flows import HTTPResult, ProbeError, ProbeFlow, gather_flows
+from ..backend import HTTPResult, ProbeError
 from ..probes import Rejection, RenderResult, build_probe_request
 from .base import InferenceServer
 from .blocks import list_input_items
@@ -62,37 +62,37 @@ class Vllm(InferenceServer):
             payload["messages"] = lift_system_messages(payload["messages"])
         return payload
 
-    def render_payload(
+    async def render_payload(
         self, session: ProbeSession, payload: Json
-    ) -> ProbeFlow[RenderResult]:
+    ) -> RenderResult:
         if self.has_render_route:
             path = _get_render_path(session.api)
-            tokens = yield from session.fetch_field(path, payload, "token_ids")
+            tokens = await session.fetch_field(path, payload, "token_ids")
         else:
-            tokens = yield from session.fetch_field("/tokenize", payload, "tokens")
+            tokens = await session.fetch_field("/tokenize", payload, "tokens")
         if isinstance(tokens, Rejection):
             return tokens
-        response = yield from detokenize_tokens(session, tokens)
+        response = await detokenize_tokens(session, tokens)
         if check_response(response).status != 200:
             raise ProbeError("/detokenize rejected the server's own tokens")
         # vLLM's field name, then SGLang's.
         prompt = get_field(response, "prompt") or get_field(response, "text")
         return require_prompt(prompt)
 
-    def fetch_fingerprint(self, session: ProbeSession) -> ProbeFlow[Hashable]:
-        return session.model, (yield from Vllm().hash_sample_prompts(session))
+    async def fetch_fingerprint(self, session: ProbeSession) -> Hashable:
+        return session.model, await Vllm().hash_sample_prompts(session)
 
-    def fetch_configuration(self, session: ProbeSession) -> ProbeFlow[InferenceServer]:
-        result = yield from session.send_unchecked(
+    async def fetch_configuration(self, session: ProbeSession) -> InferenceServer:
+        result = await session.send_unchecked(
             _get_render_path(session.api), build_probe_request("SU", session.api)
         )
         raise_if_transient(result)
         if get_field(result, "token_ids"):
             return Vllm(has_render_route=True)
         if session.api == "messages":
-            return Vllm(lifts_system_messages=(yield from detect_lifting(session)))
+            return Vllm(lifts_system_messages=await detect_lifting(session))
         if session.api == "responses":
-            prompt = yield from Vllm().render_payload(session, build_probe_request("U"))
+            prompt = await Vllm().render_payload(session, build_probe_request("U"))
             return Vllm(uses_harmony=_HARMONY_PREFIX in prompt)
         return Vllm()
 
@@ -112,29 +112,29 @@ class Sglang(Vllm):
             request = request | {"input": items, "instructions": None}
         return super().convert_request(request, api)
 
-    def fetch_fingerprint(self, session: ProbeSession) -> ProbeFlow[Hashable]:
-        return (yield from self.hash_sample_prompts(session))
+    async def fetch_fingerprint(self, session: ProbeSession) -> Hashable:
+        return await self.hash_sample_prompts(session)
 
-    def fetch_configuration(self, session: ProbeSession) -> ProbeFlow[InferenceServer]:
-        lifts = session.api != "chat" and (yield from detect_lifting(session))
+    async def fetch_configuration(self, session: ProbeSession) -> InferenceServer:
+        lifts = session.api != "chat" and await detect_lifting(session)
         return Sglang(lifts_system_messages=lifts)
 
 
-def detokenize_tokens(session: ProbeSession, tokens: object) -> ProbeFlow[HTTPResult]:
+async def detokenize_tokens(session: ProbeSession, tokens: object) -> HTTPResult:
     if not tokens or not isinstance(tokens, list):
         raise EndpointNotFoundError("the response contains no tokens")
     payload = {"tokens": tokens, "skip_special_tokens": False}
-    return (yield from session.send_unchecked("/detokenize", payload))
+    return await session.send_unchecked("/detokenize", payload)
 
 
-def detect_lifting(session: ProbeSession) -> ProbeFlow[bool]:
+async def detect_lifting(session: ProbeSession) -> bool:
     """Return False only if the Messages route keeps a late system message in place.
 
     The server decides by a test of its own, which fails on many templates that can
     render such a message. The token count of the route shows the outcome.
     """
     request = build_probe_request("SUASU", "messages")
-    count_result, tokenize_result = yield from gather_flows(
+    count_result, tokenize_result = await session.sender.gather(
         [
             session.send_unchecked("/v1/messages/count_tokens", request),
             session.send_unchecked("/tokenize", convert_messages_request(request)),
@@ -146,7 +146,7 @@ def detect_lifting(session: ProbeSession) -> ProbeFlow[bool]:
     token_count = get_field(count_result, "input_tokens")
     if token_count is None:
         # `/tokenize` needs no API key but `/v1` does, so the key may be the cause.
-        yield from session.send_request("/v1/models")
+        await session.send_request("/v1/models")
     return not (isinstance(tokens, list) and token_count == len(tokens))
 
 

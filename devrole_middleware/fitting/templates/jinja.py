@@ -20,7 +20,9 @@ from ...conversion import Json
 from ...core.probes import TOOLS
 from ...errors import ConfigError
 from ...policy import Placement, Policy
-from ..policy_search import run_search, search_policy
+from ..blocking import run_blocking
+from ..policy_search import search_policy
+from ..probe_runner import make_batch_renderer
 from ..probes import Rejection, RenderResult
 from .sources import Sources, load_templates
 
@@ -79,8 +81,8 @@ def fit_to_template(source: str | PathLike[str], placement: Placement) -> Policy
 def _fit_to_sources(sources: Sources, placement: Placement) -> Policy:
     renderer = TemplateRenderer(sources)
     # Only a server can show that a model accepts no images or no reasoning.
-    search = search_policy(Policy(placement), allow_lossy=False)
-    result = run_search(search, renderer.render_probe)
+    render = make_batch_renderer(renderer.render_probe)
+    result = run_blocking(search_policy(render, Policy(placement), allow_lossy=False))
     if result.error:
         raise ConfigError(f"no policy fits the template: {result.error}")
     return result.policy

@@ -12,7 +12,8 @@ import pytest
 from devrole_middleware import DevRoleTransport, Policy
 from devrole_middleware.core.dialects import DIALECTS
 from devrole_middleware.core.probes import find_markers
-from devrole_middleware.fitting.flows import Backend
+from devrole_middleware.fitting.backend import Backend
+from devrole_middleware.fitting.blocking import run_blocking
 from devrole_middleware.fitting.learning.learner import (
     LEARNED_POLICY_TTL_SECONDS,
     LearningEvent,
@@ -21,6 +22,7 @@ from devrole_middleware.fitting.learning.learner import (
 from devrole_middleware.fitting.policy_config import PolicyConfig
 from devrole_middleware.fitting.probes import build_probe_request
 from devrole_middleware.fitting.resolver import PolicyResolver
+from devrole_middleware.fitting.senders import BlockingSender
 from devrole_middleware.request.parsing import parse_request
 
 from ...support.opaque_backend import (
@@ -79,17 +81,17 @@ class LearnerHarness:
 
     def create_handler(self, role_sequence, *, url=CHAT_URL, api_key="good"):
         headers = [("authorization", api_key)]
-        backend = Backend(url, self.backend.send_probe, headers)
+        backend = Backend(url, BlockingSender(self.backend.send_probe), headers)
         data = json.dumps(build_body(role_sequence)).encode()
-        resolution = self.resolver.resolve_policy(
-            "alias", "chat", self.policy_config, backend
+        resolution = run_blocking(
+            self.resolver.resolve_policy("alias", "chat", self.policy_config, backend)
         )
         request = parse_request(data, DIALECTS["chat"])
         return self.learner.create_retry_handler(request, resolution, backend)
 
     def count_search_requests(self, role_sequence, **keywords):
         self.backend.requests.clear()
-        self.create_handler(role_sequence, **keywords).learn_policy()
+        run_blocking(self.create_handler(role_sequence, **keywords).learn_policy())
         return len(self.backend.requests)
 
 
@@ -239,7 +241,7 @@ async def test_waiters_do_not_each_search_if_nothing_fits():
 def test_learned_policy_is_logged_with_its_flags_and_counted():
     harness = LearnerHarness("qwen3_8")
     handler = harness.create_handler("SCT")
-    assert handler.learn_policy() == Policy(repairs={"user-first"})
+    assert run_blocking(handler.learn_policy()) == Policy(repairs={"user-first"})
     assert harness.lines == [
         "Learned a policy for 'alias' on chat: hoist, user-first. "
         "To make it permanent: --policy hoist --repair user-first"
@@ -254,9 +256,9 @@ def test_learned_policy_is_logged_with_its_flags_and_counted():
 def test_request_that_searched_is_retried_only_once():
     harness = LearnerHarness("gemma3")
     handler = harness.create_handler("SUU")
-    assert handler.learn_policy()
+    assert run_blocking(handler.learn_policy())
     harness.backend.requests.clear()
-    assert handler.learn_policy() is None
+    assert run_blocking(handler.learn_policy()) is None
     assert not harness.backend.requests
 
 
@@ -278,9 +280,9 @@ def test_provider_that_needs_no_rewriting_has_no_handler():
 def test_request_rejected_after_a_search_is_retried_without_another():
     harness = LearnerHarness("gemma3")
     late_handler = harness.create_handler("UAUU")
-    policy = harness.create_handler("UU").learn_policy()
+    policy = run_blocking(harness.create_handler("UU").learn_policy())
     harness.backend.requests.clear()
-    assert late_handler.learn_policy() == policy
+    assert run_blocking(late_handler.learn_policy()) == policy
     assert not harness.backend.requests
 
 
@@ -319,7 +321,7 @@ def test_failed_search_backs_off_exponentially_for_that_client_only():
         if harness.count_search_requests("UU", api_key="bad"):
             search_times.append(harness.time)
     assert search_times == [0, 5, 15, 35]
-    assert harness.create_handler("UU").learn_policy().alternate
+    assert run_blocking(harness.create_handler("UU").learn_policy()).alternate
 
 
 @pytest.mark.parametrize(("failure_count", "is_learned"), [(1, True), (2, False)])
@@ -333,7 +335,7 @@ def test_first_synthetic_request_is_resent_once_after_a_disconnect(
             raise ConnectionResetError
 
     harness.backend.intercept = reset_connection
-    assert bool(harness.create_handler("UU").learn_policy()) == is_learned
+    assert bool(run_blocking(harness.create_handler("UU").learn_policy())) == is_learned
     assert {each["connection"] for each in harness.backend.headers} == {"close"}
 
 

@@ -4,7 +4,8 @@ import pytest
 
 from devrole_middleware import Policy
 from devrole_middleware.core.dialects import DIALECTS
-from devrole_middleware.fitting.flows import ProbeError
+from devrole_middleware.fitting.backend import ProbeError
+from devrole_middleware.fitting.blocking import run_blocking
 from devrole_middleware.fitting.learning.search import (
     NoPolicy,
     search_stricter_policy,
@@ -16,8 +17,10 @@ from ...support.opaque_backend import OpaqueBackend, build_error
 
 def run_search(backend, role_sequence, api="chat", fixed_fields=frozenset()):
     request = build_probe_request(role_sequence, api)
-    flow = search_stricter_policy(request, api, Policy(), fixed_fields)
-    result = backend.run_flow(flow, api)
+    search = search_stricter_policy(
+        backend.create_generator(api), request, api, Policy(), fixed_fields
+    )
+    result = run_blocking(search)
     assert len(backend.requests) < 20
     return result
 
@@ -77,8 +80,10 @@ def test_lossy_repair_is_not_learned():
     request = build_probe_request("UAU")
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AA=="}}
     request["messages"][0]["content"] = [image]
-    flow = search_stricter_policy(request, "chat", Policy(), frozenset())
-    assert backend.run_flow(flow, "chat") is NoPolicy.NOTHING_FITS
+    search = search_stricter_policy(
+        backend.create_generator("chat"), request, "chat", Policy(), frozenset()
+    )
+    assert run_blocking(search) is NoPolicy.NOTHING_FITS
 
 
 def test_backend_with_no_usage_teaches_nothing():

@@ -4,7 +4,8 @@ import pytest
 
 from devrole_middleware.conversion import Completion
 from devrole_middleware.core.dialects import DIALECTS
-from devrole_middleware.fitting.flows import ProbeError
+from devrole_middleware.fitting.backend import ProbeError
+from devrole_middleware.fitting.blocking import run_blocking
 from devrole_middleware.fitting.learning.token_counts import (
     Outcome,
     TokenCountRenderer,
@@ -16,10 +17,10 @@ from ...support.opaque_backend import REJECTION_FORMATS, OpaqueBackend, build_er
 
 
 def measure_sequence(backend, role_sequence, api="chat"):
-    renderer = TokenCountRenderer(api)
-    backend.run_flow(renderer.calibrate_padding(), api)
+    renderer = TokenCountRenderer(api, backend.create_generator(api))
+    run_blocking(renderer.calibrate_padding())
     request = build_probe_request(role_sequence, api)
-    return backend.run_flow(renderer.measure_request(request), api).outcome
+    return run_blocking(renderer.measure_request(request)).outcome
 
 
 @pytest.mark.parametrize("api", DIALECTS)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from devrole_middleware.fitting.flows import HTTPResponse
+from devrole_middleware.fitting.backend import HTTPResponse
 
 from ...support.resolver import GEMMA, UNFITTED, ResolverHarness, summarize_policy
 
