@@ -6,8 +6,7 @@ from itertools import cycle, islice
 
 from ..conversion import Completion
 from ..core.dialects import DIALECTS
-from ..core.probes import Probe
-from ..fitting.probes import Rejection, build_probe_request
+from ..fitting.probes import Probe, Rejection, build_probe_request
 from .client import ProviderClient
 from .verdicts import FAIL, PASS, UNKNOWN, Verdict
 

@@ -12,9 +12,12 @@ A full search has two phases:
 
 A search on given requests starts from the strictest policy and removes each change
 that they do not need, so it has a verified policy after the fewest renders.
+
+A change is the name of a repair, or of the field `placement`, `system_role` or
+`alternate`.
 """
 
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Iterable, Iterator, Sequence, Set
 from copy import replace
 from enum import StrEnum
 from itertools import zip_longest
@@ -24,19 +27,20 @@ from msgspec import json
 
 from ..conversion import CONVERTERS, Json
 from ..core.dialects import DIALECTS
-from ..core.probes import (
+from ..core.repairs import LOSSY_REPAIR_NAMES
+from ..core.repairs.reasoning_effort import sort_by_distance
+from ..policy import EFFORT_LEVELS, REPAIR_NAMES, Placement, Policy
+from .probe_runner import ProbeRunner, RenderRequests
+from .probes import (
     ARGUMENT_VALUE,
     INSTRUCTION_CODES,
     Probe,
+    Rejection,
     build_probe,
     describe_roles,
+    rewrite_body,
 )
-from ..core.repairs import LOSSY_REPAIR_NAMES, REPAIRS
-from ..core.repairs.reasoning_effort import sort_by_distance
-from ..policy import EFFORT_LEVELS, Placement, Policy
-from .policy_changes import apply_changes, list_change_sets, list_changes
-from .probe_runner import ProbeRunner, RenderRequests
-from .probes import Rejection, rewrite_body
+from .repair_probes import REPAIR_PROBES
 
 type _ProbesByChange = dict[str, list[Probe]]
 
@@ -46,6 +50,14 @@ _OTHER_SEQUENCES = [
     *("DU", "LU", "SD", "US", "UDU", "SLUSUALUAUDAUADSUASAUS"),
     *("SUCTD", "SUCSTCTSCTADU", "SUCTSU"),
 ]
+# Each of these adds a field that some backends reject, so no policy is the strictest.
+_REASONING_CHANGES = ("reasoning-fields", "missing-reasoning", "reasoning-rename")
+_REASONING_VARIANTS = (
+    (),
+    ("reasoning-fields",),
+    ("reasoning-rename",),
+    ("reasoning-fields", "missing-reasoning"),
+)
 
 
 class Limitation(StrEnum):
@@ -107,6 +119,46 @@ def list_strictest_policies(
     """List policies that between them make every change that a search could make."""
     changes = list_changes(allow_lossy=allow_lossy, fixed_fields=fixed_fields)
     return [apply_changes(base_policy, each) for each in list_change_sets(changes)]
+
+
+def list_changes(*, allow_lossy: bool, fixed_fields: Set[str]) -> list[str]:
+    """List the changes that a search may make, the most invasive first."""
+    fields = ("system_role", "alternate", "placement")
+    changes = [name for name in fields if name not in fixed_fields]
+    if "repairs" in fixed_fields:
+        return changes
+    for name in reversed(REPAIR_NAMES):
+        if name in LOSSY_REPAIR_NAMES and not allow_lossy:
+            continue
+        if name != "reasoning-effort" or "effort_levels" not in fixed_fields:
+            changes.append(name)
+    return changes
+
+
+def list_change_sets(changes: list[str]) -> list[list[str]]:
+    """List the largest compatible subsets of `changes`, the most portable first."""
+    return [
+        [name for name in changes if name not in _REASONING_CHANGES or name in variant]
+        for variant in _REASONING_VARIANTS
+    ]
+
+
+def apply_changes(policy: Policy, changes: Iterable[str]) -> Policy:
+    """Return `policy` with `changes`. `reasoning-effort` leaves no accepted level."""
+    changes = set(changes)
+    placement = policy.placement
+    if "placement" in changes and placement in ("off", "keep", "rename"):
+        placement = "hoist"
+    elif changes and placement == "off":
+        placement = "keep"
+    return replace(
+        policy,
+        placement=placement,
+        system_role=policy.system_role and "system_role" not in changes,
+        alternate=policy.alternate or "alternate" in changes,
+        repairs={*policy.repairs, *(name for name in REPAIR_NAMES if name in changes)},
+        effort_levels=set() if "reasoning-effort" in changes else policy.effort_levels,
+    )
 
 
 async def _search_all_probes(
@@ -173,13 +225,14 @@ def _get_repair_probes(
 ) -> _ProbesByChange:
     """Return the probes of `changes` that start with a system message, or the rest."""
     return {
-        repair.name: [
+        change: [
             probe
-            for probe in filter(runner.is_applicable, repair.probes)
-            if (probe.messages[0]["role"] == "system") == has_system
+            for probe in probes
+            if runner.is_applicable(probe)
+            and (probe.messages[0]["role"] == "system") == has_system
         ]
-        for repair in REPAIRS
-        if repair.name in changes and repair.probes
+        for change, probes in REPAIR_PROBES.items()
+        if change in changes
     }
 
 

@@ -7,16 +7,19 @@ from msgspec import json
 
 from ..conversion import Json
 from ..core.dialects import DIALECTS
-from ..core.probes import (
+from ..policy import Policy
+from .probes import (
     ARGUMENT_VALUE,
     MARKER_PATTERN,
     TOOLS,
     Probe,
+    RenderResult,
+    build_probe_request,
     build_probes,
     combine_probes,
+    find_render_error,
+    rewrite_body,
 )
-from ..policy import Policy
-from .probes import RenderResult, build_probe_request, find_render_error, rewrite_body
 
 # Returns the prompt or the rejection of each request body, in the same order.
 type RenderRequests = Callable[[list[Json]], Awaitable[list[RenderResult]]]

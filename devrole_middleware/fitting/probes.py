@@ -1,20 +1,165 @@
-"""Builds the request for a probe, and checks the prompt that it renders to."""
+"""Builds probes, in which each text is a unique marker, and checks their prompts.
 
+A role sequence has one code for each message:
+
+    S  system                      A  assistant            C  tool call
+    K  system with two blocks      E  empty assistant      X  tool call with text
+    D  developer                   U  user                 P  two parallel calls
+    L  developer with two blocks   T  the next result      O  result with no call
+"""
+
+import re
 from collections import Counter
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from msgspec import json
 
 from ..conversion import CONVERTERS, Json
 from ..core.dialects import DIALECTS
-from ..core.probes import MARKER_PATTERN, Probe, build_probe, find_markers
 from ..policy import Policy
 from ..request.parsing import parse_request
 from ..request.rewriting import rewrite_request
 
+INSTRUCTION_CODES = "SKDL"
+CALL_CODES = "CXP"
+MARKER_PATTERN = re.compile(r"mark\d+[a-z][12]")
+TOOL_NAME = "weather"
+ARGUMENT_VALUE = "Oslo"  # not a marker, because some templates print no calls
+TOOL_ARGUMENTS = f'{{"city": "{ARGUMENT_VALUE}"}}'
+TOOLS: list[Json] = [
+    {
+        "type": "function",
+        "function": {
+            "name": TOOL_NAME,
+            "description": "Weather.",
+            "parameters": {
+                "type": "object",
+                "properties": {"city": {"type": "string", "description": "A city."}},
+                "required": ["city"],
+            },
+        },
+    }
+]
+
+_match_combinable_sequence = re.compile("U[^SKDL]*[UTO]").fullmatch
+_NUMBERED_NAME = re.compile(r'(?<=mark)(?=\d+[a-z][12])|(?<="call)\d\d(?=\d{3}")')
+_CODES_BY_ROLE = {
+    "system": "SK",
+    "developer": "DL",
+    "user": "U",
+    "assistant": "AECXP",
+    "tool": "TO",
+}
+_ROLE_BY_CODE = {code: role for role, codes in _CODES_BY_ROLE.items() for code in codes}
 _INSTRUCTION_ROLES = ("system", "developer")
 # Within the model's turn, a template decides the order of reasoning, text and calls.
 _MODEL_CODES = "arx"
+
+
+class Probe(NamedTuple):
+    """A conversation to render, in the Chat Completions format.
+
+    Attributes:
+        apis: The APIs that can express the conversation. Empty for all.
+        verify_prompt: A further condition on a prompt that has every marker.
+        is_combinable: Most backends render it, and its result does not depend on the
+            turns around it. So it can share one request with others.
+        request_fields: Top-level fields to add to the body, in the API's own format.
+    """
+
+    messages: list[Json]
+    tools: Sequence[Json] = ()
+    apis: tuple[str, ...] = ()
+    verify_prompt: Callable[[str], bool] | None = None
+    is_combinable: bool = False
+    request_fields: Json | None = None
+
+
+def build_probe(role_sequence: str) -> Probe:
+    """Build the probe that has one message for each code of `role_sequence`."""
+    messages = []
+    pending_ids: list[str] = []
+    for index, code in enumerate(role_sequence):
+        if code in CALL_CODES:
+            call_count = 2 if code == "P" else 1
+            pending_ids = [build_call_id(index * 2 + n) for n in range(call_count)]
+            content = build_marker(index, code) if code == "X" else ""
+            messages.append(build_calls(*pending_ids, content=content))
+        elif code in "TO":
+            call_id = pending_ids.pop(0) if code == "T" else build_call_id(99999)
+            messages.append(build_message(index, code, tool_call_id=call_id))
+        else:
+            messages.append(build_message(index, code))
+    has_calls = any(code in CALL_CODES for code in role_sequence)
+    is_combinable = bool(_match_combinable_sequence(role_sequence))
+    return Probe(messages, TOOLS if has_calls else (), is_combinable=is_combinable)
+
+
+def build_probes(*role_sequences: str) -> tuple[Probe, ...]:
+    return tuple(map(build_probe, role_sequences))
+
+
+def combine_probes(probes: Sequence[Probe]) -> tuple[Probe, list[str]]:
+    """Concatenate `probes`, with an answer between each two, into one conversation.
+
+    Returns that probe, and the prefix that the markers of each part have in it.
+    """
+    numbers = [str(number) for number in range(10, 10 + len(probes))]
+    messages = []
+    for number, probe in zip(numbers, probes, strict=True):
+        text = json.encode([*probe.messages, build_message(9, "A")]).decode()
+        messages += json.decode(_NUMBERED_NAME.sub(number, text))
+    tools = {tool["function"]["name"]: tool for each in probes for tool in each.tools}
+    return Probe(messages[:-1], list(tools.values())), [
+        f"mark{number}" for number in numbers
+    ]
+
+
+def build_marker(index: int, role_code: str, part: int = 1) -> str:
+    """Build the marker of block `part`, 1 or 2, of the message at `index`."""
+    return f"mark{index}{role_code.lower()}{part}"
+
+
+def build_call_id(index: int) -> str:
+    """Build an id of nine alphanumerics, which every template accepts."""
+    return f"call{index:05}"
+
+
+def build_text_blocks(index: int, role_code: str) -> list[Json]:
+    markers = [build_marker(index, role_code, part) for part in (1, 2)]
+    return [{"type": "text", "text": marker} for marker in markers]
+
+
+def build_message(index: int, role_code: str, **fields: Any) -> Json:
+    """Build the message at `index`. `fields` add to its fields or replace them."""
+    content: str | list[Json] = build_marker(index, role_code)
+    if role_code == "E":
+        content = ""
+    elif role_code in "KL":
+        content = build_text_blocks(index, role_code)
+    return {"role": _ROLE_BY_CODE[role_code], "content": content, **fields}
+
+
+def build_calls(*call_ids: str, arguments: str = TOOL_ARGUMENTS, **fields: Any) -> Json:
+    """Build an assistant message with one tool call for each of `call_ids`."""
+    function = {"name": TOOL_NAME, "arguments": arguments}
+    calls = [
+        {"id": each, "type": "function", "function": function} for each in call_ids
+    ]
+    return {"role": "assistant", "content": "", "tool_calls": calls, **fields}
+
+
+def find_markers(value: str | Sequence[Any] | Mapping[str, Any]) -> list[str]:
+    """List the markers in the JSON `value`, in document order."""
+    return MARKER_PATTERN.findall(json.encode(value).decode())
+
+
+def describe_roles(role_sequence: str) -> str:
+    """Spell out `role_sequence` for a log line: `system / user / call`."""
+    return " / ".join(
+        "call" if code in CALL_CODES else _ROLE_BY_CODE[code] for code in role_sequence
+    )
 
 
 class Rejection(NamedTuple):

@@ -6,7 +6,6 @@ import pytest
 
 from devrole_middleware import Policy
 from devrole_middleware.conversion import CONVERTERS
-from devrole_middleware.core.probes import find_markers
 from devrole_middleware.fitting.blocking import run_blocking
 from devrole_middleware.fitting.policy_search import (
     Limitation,
@@ -14,7 +13,11 @@ from devrole_middleware.fitting.policy_search import (
     search_policy,
 )
 from devrole_middleware.fitting.probe_runner import make_batch_renderer
-from devrole_middleware.fitting.probes import Rejection, build_probe_request
+from devrole_middleware.fitting.probes import (
+    Rejection,
+    build_probe_request,
+    find_markers,
+)
 
 from ..support.conversations import APIS
 from ..support.processes import TEMPLATES

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import httpx
 import pytest
 
-from devrole_middleware.core.probes import find_markers as find_probe_markers
 from devrole_middleware.fitting.backend import Backend, HTTPResponse
 from devrole_middleware.fitting.blocking import run_blocking
 from devrole_middleware.fitting.http_client import send_probe
+from devrole_middleware.fitting.probes import find_markers as find_probe_markers
 from devrole_middleware.fitting.resolver import PolicyResolver
 from devrole_middleware.fitting.senders import BlockingSender
 from devrole_middleware.fitting.servers.session import get_field

@@ -18,7 +18,7 @@ from gguf.scripts.gguf_new_metadata import MetadataDetails, copy_with_new_metada
 
 from devrole_middleware import rewrite
 from devrole_middleware.conversion import CONVERTERS
-from devrole_middleware.core.probes import (
+from devrole_middleware.fitting.probes import (
     TOOLS,
     build_calls,
     build_message,

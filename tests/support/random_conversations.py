@@ -4,7 +4,7 @@ import random
 from itertools import count
 
 from devrole_middleware.conversion import CONVERTERS
-from devrole_middleware.core.probes import (
+from devrole_middleware.fitting.probes import (
     TOOLS,
     build_call_id,
     build_calls,

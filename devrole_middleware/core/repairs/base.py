@@ -8,7 +8,6 @@ from typing import Literal
 from msgspec import Raw, Struct
 
 from ...policy import RepairName
-from ..probes import Probe
 from ..records import Item
 from .views import Conversation
 
@@ -44,7 +43,6 @@ class Repair:
         apply: Returns None if nothing changed. It may change the body and single items
             in place, but not the list. It must not replace an instruction's item,
             because the report identifies instructions by their item.
-        probes: A backend needs the repair if it renders one of these only with it.
         is_lossy: It discards content.
         is_implied_by_alternate: `Policy.alternate` enables it too.
     """
@@ -52,6 +50,5 @@ class Repair:
     name: RepairName | Literal["alternate"]
     stage: Stage
     apply: Callable[[Conversation], RepairResult | None]
-    probes: tuple[Probe, ...] = ()
     is_lossy: bool = False
     is_implied_by_alternate: bool = False

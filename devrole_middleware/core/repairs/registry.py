@@ -3,8 +3,6 @@
 from collections.abc import Set
 from functools import lru_cache
 
-from ..probes import build_probes
-from . import probe_cases as cases
 from .base import Repair, Stage
 from .call_ids import make_call_ids_unique, shorten_call_ids
 from .call_text import move_call_text_to_results, split_call_text
@@ -49,87 +47,42 @@ _TURNS = Stage.TURNS
 REPAIRS = (
     Repair("billing-line", _ITEMS, remove_billing_lines),
     # The form of single items, which the later repairs rely on.
-    Repair("legacy-calls", _ITEMS, convert_legacy_calls, cases.LEGACY_CALLS),
-    Repair("tool-arguments", _ITEMS, repair_arguments, cases.TOOL_ARGUMENTS),
-    Repair("content-types", _ITEMS, repair_content_types, cases.CONTENT_TYPES),
-    Repair("null-fields", _ITEMS, remove_null_fields, cases.NULL_FIELDS),
-    Repair(
-        "unsupported-reasoning",
-        _ITEMS,
-        remove_reasoning,
-        cases.UNSUPPORTED_REASONING,
-        is_lossy=True,
-    ),
-    Repair(
-        "encrypted-reasoning",
-        _ITEMS,
-        remove_encrypted_reasoning,
-        cases.ENCRYPTED_REASONING,
-        is_lossy=True,
-    ),
-    Repair(
-        "unsupported-images",
-        _ITEMS,
-        remove_images,
-        cases.UNSUPPORTED_IMAGES,
-        is_lossy=True,
-    ),
-    Repair("reasoning-rename", _ITEMS, move_reasoning, cases.REASONING_RENAME),
-    Repair("reasoning-fields", _ITEMS, move_reasoning, cases.REASONING_FIELDS),
+    Repair("legacy-calls", _ITEMS, convert_legacy_calls),
+    Repair("tool-arguments", _ITEMS, repair_arguments),
+    Repair("content-types", _ITEMS, repair_content_types),
+    Repair("null-fields", _ITEMS, remove_null_fields),
+    Repair("unsupported-reasoning", _ITEMS, remove_reasoning, is_lossy=True),
+    Repair("encrypted-reasoning", _ITEMS, remove_encrypted_reasoning, is_lossy=True),
+    Repair("unsupported-images", _ITEMS, remove_images, is_lossy=True),
+    Repair("reasoning-rename", _ITEMS, move_reasoning),
+    Repair("reasoning-fields", _ITEMS, move_reasoning),
     # Before placement too, which skips an Ollama instruction that has blocks.
-    Repair("text-blocks", _ITEMS, join_message_blocks, cases.TEXT_BLOCKS),
-    Repair("empty-turns", _ITEMS, remove_empty_turns, build_probes("UEU")),
+    Repair("text-blocks", _ITEMS, join_message_blocks),
+    Repair("empty-turns", _ITEMS, remove_empty_turns),
     # The pairing of calls and results.
-    Repair("short-call-ids", _ITEMS, shorten_call_ids, cases.SHORT_CALL_IDS),
-    Repair("tool-call-ids", _ITEMS, make_call_ids_unique, cases.TOOL_CALL_IDS),
-    Repair(
-        "orphan-results", _ITEMS, convert_orphan_results, build_probes("UO", "UAOU")
-    ),
-    Repair("result-order", _ITEMS, sort_results, cases.RESULT_ORDER),
-    Repair(
-        "misplaced-results", _ITEMS, move_misplaced_results, cases.MISPLACED_RESULTS
-    ),
-    Repair(
-        "missing-results", _ITEMS, add_missing_results, build_probes("UCU", "UPTUAU")
-    ),
-    Repair(
-        "call-text-reasoning",
-        _ITEMS,
-        append_call_text_to_reasoning,
-        cases.CALL_TEXT_REASONING,
-    ),
-    Repair("parallel-calls", _ITEMS, split_parallel_calls, build_probes("UPTT")),
+    Repair("short-call-ids", _ITEMS, shorten_call_ids),
+    Repair("tool-call-ids", _ITEMS, make_call_ids_unique),
+    Repair("orphan-results", _ITEMS, convert_orphan_results),
+    Repair("result-order", _ITEMS, sort_results),
+    Repair("misplaced-results", _ITEMS, move_misplaced_results),
+    Repair("missing-results", _ITEMS, add_missing_results),
+    Repair("call-text-reasoning", _ITEMS, append_call_text_to_reasoning),
+    Repair("parallel-calls", _ITEMS, split_parallel_calls),
     Repair("call-text-result", _ITEMS, move_call_text_to_results),
     Repair("alternate", _ITEMS, split_tool_results, is_implied_by_alternate=True),
-    Repair("mixed-results", _ITEMS, split_tool_results, cases.MIXED_RESULTS),
-    Repair("result-images", _ITEMS, move_result_images, cases.RESULT_IMAGES),
+    Repair("mixed-results", _ITEMS, split_tool_results),
+    Repair("result-images", _ITEMS, move_result_images),
     # The order of turns.
-    Repair("call-text", _TURNS, split_call_text, build_probes("UXT")),
+    Repair("call-text", _TURNS, split_call_text),
+    Repair("user-first", _TURNS, insert_first_user_turn, is_implied_by_alternate=True),
     Repair(
-        "user-first",
-        _TURNS,
-        insert_first_user_turn,
-        build_probes("AU", "CT", "S", "SAU", "SCT"),
-        is_implied_by_alternate=True,
+        "assistant-runs", _TURNS, join_assistant_turns, is_implied_by_alternate=True
     ),
-    Repair(
-        "assistant-runs",
-        _TURNS,
-        join_assistant_turns,
-        build_probes("UAAU", "UAA"),
-        is_implied_by_alternate=True,
-    ),
-    Repair(
-        "alternate",
-        _TURNS,
-        alternate_client_turns,
-        build_probes("UU", "UCTU", "UACTAU"),
-        is_implied_by_alternate=True,
-    ),
+    Repair("alternate", _TURNS, alternate_client_turns, is_implied_by_alternate=True),
     # The form of the final items, and of the request.
-    Repair("missing-reasoning", _TURNS, add_missing_reasoning, cases.MISSING_REASONING),
-    Repair("result-blocks", _TURNS, join_result_blocks, cases.RESULT_BLOCKS),
-    Repair("system-blocks", _TURNS, flatten_system_blocks, build_probes("KU")),
+    Repair("missing-reasoning", _TURNS, add_missing_reasoning),
+    Repair("result-blocks", _TURNS, join_result_blocks),
+    Repair("system-blocks", _TURNS, flatten_system_blocks),
     Repair("text-blocks", _TURNS, join_message_blocks),
     Repair("item-types", _TURNS, add_item_types),
     Repair("reasoning-effort", _TURNS, repair_effort_level),

@@ -9,11 +9,16 @@ from enum import Enum
 from msgspec import json
 
 from ...conversion import Json
-from ...core.probes import build_marker, build_probe
 from ...policy import Policy
 from ..backend import ProbeError
 from ..policy_search import search_policy
-from ..probes import Rejection, build_probe_request, rewrite_body
+from ..probes import (
+    Rejection,
+    build_marker,
+    build_probe,
+    build_probe_request,
+    rewrite_body,
+)
 from .token_counts import GenerateCompletion, TokenCountRenderer
 
 # The learner may send the first request twice, which makes 20.

@@ -10,9 +10,9 @@ from typing import Any
 from msgspec import DecodeError, json
 
 from ...conversion import CONVERTERS, Json
-from ...core.probes import TOOL_ARGUMENTS, TOOL_NAME, TOOLS, build_marker
 from ...policy import EFFORT_LEVELS
 from ...request.parsing import ParsedRequest
+from ..probes import TOOL_ARGUMENTS, TOOL_NAME, TOOLS, build_marker
 
 MAX_OBJECT_COUNT = 5000
 

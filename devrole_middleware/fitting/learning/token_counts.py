@@ -15,9 +15,14 @@ from msgspec import json
 
 from ...conversion import CONVERTERS, Completion, Json
 from ...core.dialects import DIALECTS
-from ...core.probes import MARKER_PATTERN, find_markers
 from ..backend import HTTPResponse, ProbeError
-from ..probes import Rejection, RenderResult, build_probe_request
+from ..probes import (
+    MARKER_PATTERN,
+    Rejection,
+    RenderResult,
+    build_probe_request,
+    find_markers,
+)
 from ..servers.session import parse_error_message
 from .rejections import (
     REJECTION_STATUSES,

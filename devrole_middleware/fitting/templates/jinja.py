@@ -17,13 +17,12 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ...conversion import Json
-from ...core.probes import TOOLS
 from ...errors import ConfigError
 from ...policy import Placement, Policy
 from ..blocking import run_blocking
 from ..policy_search import search_policy
 from ..probe_runner import make_batch_renderer
-from ..probes import Rejection, RenderResult
+from ..probes import TOOLS, Rejection, RenderResult
 from .sources import Sources, load_templates
 
 _logger = logging.getLogger("devrole_middleware")

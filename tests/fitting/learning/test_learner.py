@@ -11,7 +11,6 @@ import pytest
 
 from devrole_middleware import DevRoleTransport, Policy
 from devrole_middleware.core.dialects import DIALECTS
-from devrole_middleware.core.probes import find_markers
 from devrole_middleware.fitting.backend import Backend
 from devrole_middleware.fitting.blocking import run_blocking
 from devrole_middleware.fitting.learning.learner import (
@@ -20,7 +19,7 @@ from devrole_middleware.fitting.learning.learner import (
     PolicyLearner,
 )
 from devrole_middleware.fitting.policy_config import PolicyConfig
-from devrole_middleware.fitting.probes import build_probe_request
+from devrole_middleware.fitting.probes import build_probe_request, find_markers
 from devrole_middleware.fitting.resolver import PolicyResolver
 from devrole_middleware.fitting.senders import BlockingSender
 from devrole_middleware.request.parsing import parse_request

@@ -6,12 +6,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from devrole_middleware.core.dialects import DIALECTS
-from devrole_middleware.core.probes import MARKER_PATTERN, find_markers
 from devrole_middleware.fitting.learning.synthetic import (
     MAX_OBJECT_COUNT,
     build_synthetic_request,
 )
-from devrole_middleware.fitting.probes import build_probe_request
+from devrole_middleware.fitting.probes import (
+    MARKER_PATTERN,
+    build_probe_request,
+    find_markers,
+)
 from devrole_middleware.request.parsing import parse_request
 
 USER = {"role": "user", "content": "Hi"}

@@ -1,6 +1,6 @@
 import pytest
 
-from devrole_middleware.core.probes import (
+from devrole_middleware.fitting.probes import (
     TOOLS,
     build_probe,
     build_probes,
