@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from fnmatch import translate
 from functools import lru_cache
 from os import PathLike
-from typing import Any, NamedTuple, TypedDict
+from typing import NamedTuple, TypedDict
 
 from .core.report import Report
-from .errors import ConfigError, require_choice
+from .errors import require_choice
 from .fitting.policy_config import PolicyConfig
 from .policy import Placement, Policy, as_policy
 from .request.routes import Routes
@@ -83,16 +83,16 @@ class Settings:
         configs = {f"models {glob!a}": config for glob, _, config in self.models}
         if isinstance(self.policy, PolicyConfig):
             configs["other models" if self.models else "every model"] = self.policy
-        return [
-            f"Policy for {scope}: {config.policy} ({config.reason})"
-            for scope, config in configs.items()
-            if config.is_final
-        ]
+        lines = []
+        for scope, config in configs.items():
+            if config.is_final:
+                lines.append(f"Policy for {scope}: {config.policy} ({config.reason})")
+        return lines
 
 
 def load_settings(
     options: Options,
-    policy_keys: Mapping[str, Any] | None = None,
+    flag_values: Mapping[str, object] | None = None,
     config_file: str = "",
     *,
     default_placement: Placement | None = None,
@@ -101,36 +101,25 @@ def load_settings(
 
     Args:
         options: They override the environment, which overrides the file.
-        policy_keys: Keys of the default policy's table, with the same precedence.
+        flag_values: The parsed command-line flags, by option name. They override the
+            environment too.
         config_file: Overrides `DEVROLE_CONFIG`.
         default_placement: Used wherever no source sets a placement.
 
     Raises:
         ConfigError: An option is unknown or invalid.
     """
-    from .config import load_config  # it would double the package's import time
+    from .config.sources import merge_sources  # It would double the import time.
 
     for name in options:
         require_choice("option", name, Options.__annotations__)
-    arguments = {name: value for name, value in options.items() if value is not None}
-    config, policy, model_policies = load_config(
-        arguments, policy_keys or {}, config_file, default_placement
+    values = merge_sources(options, flag_values or {}, config_file, default_placement)
+    models = tuple(
+        ModelPolicy(glob, compile_glob(glob), policy_config)
+        for glob, policy_config in values.pop("models").items()
     )
-    _validate_api_key_globs(config.upstream, config.upstream_api_key)
-    return Settings(
-        policy=policy,
-        models=tuple(
-            ModelPolicy(glob, compile_glob(glob), policy_config)
-            for glob, policy_config in model_policies.items()
-        ),
-        upstream=config.upstream,
-        upstream_api_key=config.upstream_api_key,
-        fit=config.fit,
-        dry_run=config.dry_run,
-        routes=Routes(config.paths),
-        max_body_size=config.max_body_size,
-        on_rewrite=config.on_rewrite,
-    )
+    routes = Routes(values.pop("paths"))
+    return Settings(models=models, routes=routes, **values)
 
 
 def compile_glob(glob: str) -> re.Pattern[str]:
@@ -140,14 +129,8 @@ def compile_glob(glob: str) -> re.Pattern[str]:
 
 @lru_cache(maxsize=256)
 def build_final_config(policy: Policy, reason: str = "as configured") -> PolicyConfig:
-    """Reuse one object for equal policies, because the resolver caches by identity."""
+    """Return a configuration that applies `policy` without probing.
+
+    Equal arguments give the same object, because the resolver caches by identity.
+    """
     return PolicyConfig(policy, is_final=True, reason=reason)
-
-
-def _validate_api_key_globs(upstream: object, api_key: object) -> None:
-    if not isinstance(api_key, Mapping):
-        return
-    if not isinstance(upstream, Mapping):
-        raise ConfigError("upstream_api_key may be a table only if upstream is one")
-    for glob in api_key:
-        require_choice("upstream_api_key glob", glob, upstream)

@@ -13,7 +13,7 @@ import click
 import msgspec
 
 from ..checking.client import CheckError, ProviderClient
-from ..config import parse_placement
+from ..config.options import parse_placement
 from ..conversion import CONVERTERS, Json
 from ..core.dialects import DIALECTS, Dialect
 from ..datasets.errors import InvalidRowError
@@ -32,7 +32,7 @@ from ..proxy.client import open_client_session
 from ..proxy.upstream import Upstream
 from ..request.parsing import ParsedRequest
 from .explanation import ExplanationPrinter
-from .flags import add_middleware_flags, load_settings_from_flags
+from .flags import add_option_flags, load_settings_from_flags
 from .outline import list_conversations
 from .terminal import CommandError, escape_control_characters
 
@@ -42,6 +42,7 @@ type _RenderRequest = Callable[[Json], Awaitable[RenderResult]]
 _FITTED_PLACEMENTS = ("hoist", "inline", "hoist-all")
 
 
+@add_option_flags
 @click.command(short_help="Show how one request is rewritten.")
 @click.argument("file", type=click.File("rb"), default="-")
 @click.option(
@@ -62,7 +63,6 @@ _FITTED_PLACEMENTS = ("hoist", "inline", "hoist-all")
     help="Print every item and both whole prompts instead of short diffs.",
 )
 @click.option("--json", "as_json", is_flag=True, help="Print only the rewritten body.")
-@add_middleware_flags
 def explain(
     file: IO[bytes],
     api: str | None,
@@ -79,7 +79,7 @@ def explain(
     """
     if os.environ.get("NO_COLOR"):
         click.get_current_context().color = False
-    is_fitted = parse_placement(flags["policy"] or "hoist") in _FITTED_PLACEMENTS
+    is_fitted = parse_placement(flags["placement"] or "hoist") in _FITTED_PLACEMENTS
     settings = load_settings_from_flags(
         flags if is_fitted else flags | {"template": None}
     )

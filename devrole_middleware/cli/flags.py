@@ -1,26 +1,167 @@
-"""The middleware's options as command-line flags."""
+"""The flags that several commands share, and the configuration that they produce."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+import os
+from collections.abc import Mapping
+from typing import Any, override
 
 import click
 
-from ..config import (
-    parse_byte_size,
-    parse_model_assignments,
-    parse_names,
-    parse_path_assignments,
-    parse_placement,
-    parse_repairs,
-)
-from ..policy import PLACEMENTS, REPAIR_NAMES, Placement
-from ..settings import Options, Settings, load_settings
+from ..config.options import OPTIONS, Option
+from ..errors import ConfigError
+from ..policy import Placement
+from ..proxy.config import DEFAULT_IDLE_TIMEOUT_SECONDS, ProxyConfig
+from ..proxy.forward_proxy import find_forward_proxy
+from ..proxy.logs import LogFormat
+from ..proxy.recorder import Recorder
+from ..proxy.upstream import Upstream
+from ..settings import Settings, load_settings
 
-# The flags whose values are keys of a policy table as they are.
-_POLICY_KEY_FLAGS = ("template", "system_role", "alternate", "stored", "note")
+_MAX_TIMEOUT_SECONDS = 365 * 86_400
 
 
-def get_single_value(
+class EnvironmentOption(click.Option):
+    """An option with a variable: `--log-format` reads `DEVROLE_LOG_FORMAT`."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.envvar = f"DEVROLE_{self.name}".upper()
+
+    @override
+    def resolve_envvar_value(self, ctx: click.Context) -> str | None:
+        value = os.environ.get(str(self.envvar), "").strip()
+        # Kubernetes sets DEVROLE_PORT=tcp://IP:PORT if a service is named devrole.
+        if not value or value.startswith("tcp://"):
+            return None
+        return value.replace(",", " ") if self.multiple else value
+
+    @override
+    def get_error_hint(self, ctx: click.Context | None) -> str:
+        return f"{super().get_error_hint(ctx)} (or {self.envvar})"
+
+
+def add_option_flags(command: click.Command) -> click.Command:
+    """Add `--config` to `command`, and the flag of each option that lists its name.
+
+    `load_settings_from_flags` reads their values.
+    """
+    for option in OPTIONS.values():
+        if command.name in option.commands:
+            command.params.append(_create_flag(option))
+    config_flag = click.Option(
+        ["--config"],
+        multiple=True,
+        callback=_get_unique_value,
+        metavar="FILE",
+        help="A TOML file of options.",
+    )
+    command.params.append(config_flag)
+    return command
+
+
+def add_proxy_flags(command: click.Command) -> click.Command:
+    """Add the flags that `build_proxy_config` reads to `command`."""
+    add_option_flags(command)
+    command.params += [
+        EnvironmentOption(
+            ["--timeout"],
+            default=DEFAULT_IDLE_TIMEOUT_SECONDS,
+            metavar="SECONDS",
+            help="The idle timeout for the upstream, and for clients during shutdown.",
+        ),
+        EnvironmentOption(
+            ["--verbose/--no-verbose"],
+            help="Log accepted requests as well as rejected ones.",
+        ),
+        EnvironmentOption(
+            ["--log-format"],
+            type=click.Choice(LogFormat, case_sensitive=False),
+            default=LogFormat.TEXT.value,
+            help="json writes one object per line.",
+        ),
+        EnvironmentOption(
+            ["--record"],
+            metavar="DIR",
+            help="Save rejected requests in DIR, for `devrole explain`.",
+        ),
+    ]
+    return command
+
+
+def load_settings_from_flags(
+    flags: Mapping[str, Any], *, default_placement: Placement | None = None
+) -> Settings:
+    """Load the settings. `flags` override the environment and the config file.
+
+    Args:
+        flags: The values of the flags that `add_option_flags` added.
+        default_placement: Used wherever no source sets a placement.
+    """
+    values = {}
+    for name, option in OPTIONS.items():
+        text = flags.get(name)
+        if option.parse_text and text not in (None, ()):
+            values[name] = option.parse_text(text)
+    return load_settings(
+        {}, values, flags["config"] or "", default_placement=default_placement
+    )
+
+
+def build_proxy_config(
+    flags: Mapping[str, Any], *, default_placement: Placement | None = None
+) -> ProxyConfig:
+    """Validate the values of `add_proxy_flags`, and merge the other sources.
+
+    Args:
+        default_placement: Used wherever no source sets a placement.
+    """
+    timeout_seconds = flags["timeout"]
+    if not timeout_seconds > 0:  # also rejects NaN
+        raise ConfigError(
+            f"--timeout must be a positive number of seconds, not {timeout_seconds}"
+        )
+    settings = load_settings_from_flags(flags, default_placement=default_placement)
+    if settings.upstream is None:
+        raise ConfigError(
+            "no upstream is set: pass --upstream URL, set DEVROLE_UPSTREAM, "
+            "or add `upstream` to the config file"
+        )
+    if not isinstance(settings.upstream, str):
+        raise ConfigError(
+            "the proxy takes one upstream URL, not a table; run one for each backend"
+        )
+    upstream = Upstream(settings.upstream)
+    find_forward_proxy(upstream.origin)  # fails here instead of in each worker
+    return ProxyConfig(
+        settings=settings,
+        upstream=upstream,
+        idle_timeout_seconds=min(timeout_seconds, _MAX_TIMEOUT_SECONDS),
+        is_verbose=flags["verbose"],
+        log_format=flags["log_format"],
+        recorder=Recorder(flags["record"]) if flags["record"] else None,
+    )
+
+
+def _create_flag(option: Option) -> click.Option:
+    if not option.metavar:
+        negation = option.flag.replace("--", "--no-")
+        names = [option.name, f"{option.flag}/{negation}"]
+        return click.Option(names, default=None, help=option.help)
+    names = [option.name, option.flag]
+    if option.separator:
+        help_text = f"{option.help} Repeatable."
+        return click.Option(
+            names, multiple=True, metavar=option.metavar, help=help_text
+        )
+    return click.Option(
+        names,
+        multiple=option.is_unique,
+        callback=_get_unique_value if option.is_unique else None,
+        metavar=option.metavar,
+        help=option.help,
+    )
+
+
+def _get_unique_value(
     context: click.Context, option: click.Parameter, values: tuple[str, ...]
 ) -> str | None:
     """Return the value of a `multiple` option, and reject a second, different one."""
@@ -28,115 +169,3 @@ def get_single_value(
         message = f"{option.opts[0]} takes one value, but was given {len(values)} times"
         raise click.UsageError(message, context)
     return values[0] if values else None
-
-
-def add_middleware_flags[Command: Callable[..., None]](command: Command) -> Command:
-    """Add the flags that `load_settings_from_flags` reads to `command`."""
-    options = [
-        click.option(
-            "--policy",
-            metavar="NAME",
-            help=f"The placement of late instructions: {', '.join(PLACEMENTS)}.",
-        ),
-        click.option(
-            "--template",
-            multiple=True,
-            callback=get_single_value,
-            metavar="SOURCE",
-            help="Fit the policy to a chat template: a Jinja or GGUF file, a model "
-            "directory or a Hugging Face id.",
-        ),
-        click.option(
-            "--alternate/--no-alternate",
-            default=None,
-            help="The backend requires user and assistant turns to alternate.",
-        ),
-        click.option(
-            "--system-role/--no-system-role",
-            default=None,
-            help="The backend accepts a system message.",
-        ),
-        click.option(
-            "--stored/--no-stored",
-            default=None,
-            help="The backend stores Responses conversations.",
-        ),
-        click.option(
-            "--repair",
-            multiple=True,
-            metavar="NAME",
-            help=f"A repair to apply: {', '.join(REPAIR_NAMES)}; or none. Repeatable.",
-        ),
-        click.option(
-            "--effort-levels",
-            multiple=True,
-            metavar="LEVELS",
-            help="The reasoning effort levels that the backend accepts, such as "
-            "low,medium.",
-        ),
-        click.option(
-            "--fit/--no-fit",
-            default=None,
-            help="Find each model's policy from probes, its name and rejections.",
-        ),
-        click.option(
-            "--note",
-            metavar="TEXT",
-            help="The template of a note. {text} stands for the instruction.",
-        ),
-        click.option(
-            "--models",
-            multiple=True,
-            metavar="GLOB=VALUE",
-            help="A placement or a template for the matching models. Repeatable.",
-        ),
-        click.option(
-            "--max-body-size",
-            metavar="SIZE",
-            help="The limit for a request body, such as 64MiB.  [default: 128MiB]",
-        ),
-        click.option(
-            "--config",
-            multiple=True,
-            callback=get_single_value,
-            metavar="FILE",
-            help="A TOML file of options.",
-        ),
-    ]
-    for option in reversed(options):
-        command = option(command)
-    return command
-
-
-def load_settings_from_flags(
-    flags: Mapping[str, Any],
-    command_options: Options | None = None,
-    *,
-    default_placement: Placement | None = None,
-) -> Settings:
-    """Load the settings. `flags` override the environment and the config file.
-
-    Args:
-        command_options: Options from flags that only one command has.
-        default_placement: Used wherever no source sets a placement.
-    """
-    options = Options(fit=flags["fit"]) | (command_options or {})
-    if flags["models"]:
-        options["models"] = parse_model_assignments(flags["models"])
-    if flags.get("paths"):
-        options["paths"] = parse_path_assignments(flags["paths"])
-    if flags["max_body_size"]:
-        options["max_body_size"] = parse_byte_size(flags["max_body_size"])
-
-    policy_keys = {
-        name: flags[name] for name in _POLICY_KEY_FLAGS if flags[name] is not None
-    }
-    if flags["policy"]:
-        policy_keys["placement"] = parse_placement(flags["policy"])
-    if flags["repair"]:
-        policy_keys["repairs"] = parse_repairs(flags["repair"])
-    if flags["effort_levels"]:
-        policy_keys["effort_levels"] = parse_names(flags["effort_levels"])
-    return load_settings(
-        options, policy_keys, flags["config"] or "", default_placement=default_placement
-    )

@@ -23,7 +23,7 @@ from ..proxy.client import open_client_session
 from ..proxy.config import ProxyConfig
 from ..proxy.logs import configure_logging, logger
 from ..proxy.metrics import RequestCounts
-from .serve import add_proxy_flags, build_proxy_config
+from .flags import add_proxy_flags, build_proxy_config
 from .terminal import escape_control_characters
 
 # The instructions and tools of Codex or Claude Code take about 10,000 tokens.
@@ -32,6 +32,7 @@ _PROGRESS_DELAY_SECONDS = 2
 _SERVE_URL = "http://127.0.0.1:8787"
 
 
+@add_proxy_flags
 @click.command(short_help="Run a coding agent against a backend.")
 @click.argument("agent_name", type=click.Choice(list(AGENTS)))
 @click.argument("arguments", nargs=-1, metavar="[-- AGENT ARGUMENTS]")
@@ -59,7 +60,6 @@ _SERVE_URL = "http://127.0.0.1:8787"
     is_flag=True,
     help="Print the agent's environment and arguments instead of running it.",
 )
-@add_proxy_flags
 def launch(
     *,
     agent_name: str,

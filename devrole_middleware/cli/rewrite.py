@@ -24,7 +24,7 @@ from ..datasets.files import (
     read_lines,
 )
 from ..datasets.lines import LineRewriter
-from .flags import add_middleware_flags, load_settings_from_flags
+from .flags import add_option_flags, load_settings_from_flags
 from .terminal import CommandError, escape_control_characters, format_single_line
 
 _CLEAR_LINE = "\r\x1b[K"
@@ -32,6 +32,7 @@ _PROGRESS_INTERVAL_SECONDS = 0.1
 _TERMINATION_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT")
 
 
+@add_option_flags
 @click.command(short_help="Rewrite a JSONL file: a batch or a training set.")
 @click.argument("file", type=click.File("rb"), default="-")
 @click.option(
@@ -48,7 +49,6 @@ _TERMINATION_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT")
     show_default="detected from the fields",
     help="The API of lines that have no URL.",
 )
-@add_middleware_flags
 def rewrite(file: IO[bytes], output: str, api: str | None, **flags: Any) -> None:
     """Rewrite each line of FILE, or of standard input.
 

@@ -279,9 +279,11 @@ def test_output_under_unknown_home_directory_is_reported(input_path):
     assert "cannot write ~no-such-user/output.jsonl" in process.stderr
 
 
-@pytest.fixture(params=["variable", "config file"])
+@pytest.fixture(params=["flag", "variable", "config file"])
 def dry_run_flags(request, monkeypatch, tmp_path_factory):
     """Enable a dry run from one source, and return the flags that it needs."""
+    if request.param == "flag":
+        return ["--dry-run"]
     if request.param == "variable":
         monkeypatch.setenv("DEVROLE_DRY_RUN", "1")
         return []

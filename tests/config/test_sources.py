@@ -4,11 +4,12 @@ import pickle
 import re
 import shutil
 import tomllib
+from dataclasses import fields
 
 import pytest
 
-from devrole_middleware import ConfigError, Policy, rewrite
-from devrole_middleware.config import parse_model_assignments
+from devrole_middleware import ConfigError, Options, Policy, rewrite
+from devrole_middleware.config.options import OPTIONS
 from devrole_middleware.settings import load_settings
 
 from ..support.adapters import CHAT, send_asgi_request
@@ -89,6 +90,18 @@ def test_file_sets_gateway_options(config_path):
     assert settings.upstream_api_key == {"qwen*": "secret"}
     assert set(get_policy(settings).effort_levels) == {"low", "high"}
     assert "secret" not in repr(settings)
+
+
+def test_every_argument_and_policy_field_is_declared():
+    names = {*Options.__annotations__, *(field.name for field in fields(Policy))}
+    assert set(OPTIONS) == names - {"policy"}
+
+
+@pytest.mark.parametrize("option", OPTIONS.values(), ids=list(OPTIONS))
+def test_every_option_is_documented(option):
+    page = (ROOT / "docs/options.md").read_text()
+    assert f"| `{option.name}` |" in page
+    assert (f"`{option.variable}`" in page) == bool(option.parse_text)
 
 
 def test_documented_file_loads(config_path):
@@ -205,6 +218,7 @@ def test_empty_variable_is_ignored(monkeypatch):
         ("DEVROLE_POLICY", "inlin", "DEVROLE_POLICY: .*'inlin'"),
         ("DEVROLE_DRY_RUN", "maybe", "DEVROLE_DRY_RUN: .*true or false"),
         ("DEVROLE_MODELS", "inline", "DEVROLE_MODELS: .*NAME=VALUE"),
+        ("DEVROLE_MODELS", "q*=inlin", "'inlin'; choose from hoist"),
         ("DEVROLE_POLCY", "inline", "mean DEVROLE_POLICY"),
         ("DEV_ROLE_CONFIG", "x", "mean DEVROLE_CONFIG"),
         ("devrole_policy", "inline", "mean DEVROLE_POLICY"),
@@ -266,16 +280,10 @@ def test_invalid_argument_is_named(options, message):
         load_settings(options)
 
 
-def test_model_assignment_takes_placement_or_template():
-    models = parse_model_assignments([f"gemma* = {GEMMA}", "qwen3.8*=Hoist_All"])
-    settings = load_settings({"models": models})
-    assert not get_policy(settings, "gemma-2").system_role
-    assert get_policy(settings, "qwen3.8-27b") == Policy("hoist-all")
-
-
-def test_model_assignment_reports_misspelled_placement():
-    with pytest.raises(ConfigError, match="'inlin'; choose from hoist"):
-        parse_model_assignments(["q*=inlin"])
+def test_model_assignment_takes_placement_or_template(monkeypatch):
+    monkeypatch.setenv("DEVROLE_MODELS", f"gemma* = {GEMMA}, qwen3.8*=Hoist_All")
+    assert_applies_policy(Policy.from_template(GEMMA), "gemma-2")
+    assert_applies_policy("hoist-all", "qwen3.8-27b")
 
 
 def test_settings_can_be_pickled_for_workers():

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 import aiohttp
 from aiohttp import web
 
-from devrole_middleware.cli.serve import build_proxy_config, serve
+from devrole_middleware.cli.flags import build_proxy_config
+from devrole_middleware.cli.serve import serve
 from devrole_middleware.proxy.app import Proxy
 from devrole_middleware.proxy.server import open_listeners, open_proxy
 

@@ -4,7 +4,7 @@ import click
 import pytest
 
 from devrole_middleware import Policy
-from devrole_middleware.cli.flags import add_middleware_flags, load_settings_from_flags
+from devrole_middleware.cli.flags import add_option_flags, load_settings_from_flags
 from devrole_middleware.fitting.learning.advice import (
     format_check_command,
     format_config_entry,
@@ -23,8 +23,8 @@ MODELS = ["qwen3.8:27b", 'it\'s "a[1]" *\\$(id) é', "--help"]
 
 @pytest.mark.parametrize("policy", POLICIES)
 def test_flags_select_the_policy(policy):
-    @click.command()
-    @add_middleware_flags
+    @add_option_flags
+    @click.command("serve")
     def load_policy(**flags):
         return load_settings_from_flags(flags).get_policy_config("m", "chat").policy
 
