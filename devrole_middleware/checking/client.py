@@ -3,13 +3,11 @@
 import asyncio
 import os
 import time
-from contextlib import closing
 from email.utils import mktime_tz, parsedate_tz
 
 import aiohttp
 from aiohttp import hdrs
 from msgspec import json
-from multidict import CIMultiDict
 from yarl import URL
 
 from ..conversion import CONVERTERS, Completion, Json
@@ -22,8 +20,7 @@ from ..fitting.learning.token_counts import (
     set_output_limit,
 )
 from ..fitting.probes import Rejection
-from ..proxy.client import create_backend
-from ..proxy.connection import UpstreamClient
+from ..proxy.client import create_probe_sender
 from ..proxy.upstream import Upstream
 
 _RETRYABLE_STATUSES = (429, 502, 503, 504, 529)
@@ -76,14 +73,14 @@ class ProviderClient:
         self.api = dialect.api
         self.model = model
         self._session = session
-        self._client = UpstreamClient(session, upstream)
         self._headers = CONVERTERS[self.api].build_auth_headers(self._api_key)
         self._requires_max_completion_tokens = False
 
     def create_backend(self) -> Backend:
         """Describe this provider to the resolver."""
-        headers = self._headers.items()
-        return create_backend(self._session, self.upstream, self.api, headers)
+        url = self.upstream.get_endpoint_url(self.api)
+        sender = create_probe_sender(self._session, self.upstream)
+        return Backend(url, sender, self._headers.items())
 
     def redact_key(self, text: str) -> str:
         return text.replace(self._api_key, "<key>") if self._api_key else text
@@ -141,18 +138,19 @@ class ProviderClient:
     async def _post_request(self, request: Json) -> tuple[int, bytes, str]:
         """Return the response's status, body and Retry-After header."""
         url = self.upstream.build_url(DIALECTS[self.api].endpoint)
-        body = json.encode(request)
-        headers = CIMultiDict(self._headers)
-        headers[hdrs.CONTENT_TYPE] = "application/json"
-        headers[hdrs.CONTENT_LENGTH] = str(len(body))
+        headers = self._headers | {hdrs.CONTENT_TYPE: "application/json"}
         try:
-            async with asyncio.timeout(_REQUEST_TIMEOUT_SECONDS):
-                response = await self._client.send_request(
-                    hdrs.METH_POST, url, headers, body, decompress=True
-                )
-                with closing(response):
-                    retry_after = response.headers.get(hdrs.RETRY_AFTER, "")
-                    return response.status, await response.content.read(), retry_after
+            async with (
+                asyncio.timeout(_REQUEST_TIMEOUT_SECONDS),
+                self._session.post(
+                    url,
+                    data=json.encode(request),
+                    headers=headers,
+                    allow_redirects=False,
+                ) as response,
+            ):
+                retry_after = response.headers.get(hdrs.RETRY_AFTER, "")
+                return response.status, await response.read(), retry_after
         except (aiohttp.ClientError, TimeoutError) as error:
             # The error's text may quote the URL, and with it a key.
             raise CheckError(

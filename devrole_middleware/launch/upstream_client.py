@@ -50,7 +50,6 @@ class UpstreamClient:
                 data=None if body is None else json.encode(body),
                 headers=headers,
                 allow_redirects=False,
-                auto_decompress=True,
                 timeout=aiohttp.ClientTimeout(total=timeout_seconds),
             ) as response:
                 content = await response.read()

@@ -8,7 +8,6 @@ from ..core.dialects import Dialect
 from ..core.records import encode_json
 from ..errors import RequestError
 from .config import ProxyConfig
-from .connection import UpstreamClient
 from .credentials import authenticate_client, replace_credentials
 from .forwarder import Forwarder
 from .headers import Headers, UpstreamError, remove_hop_by_hop_headers
@@ -24,7 +23,7 @@ class Proxy:
 
     def __init__(self, config: ProxyConfig, session: aiohttp.ClientSession) -> None:
         self._config = config
-        self._client = UpstreamClient(session, config.upstream)
+        self._session = session
         self._metrics = Metrics()
         self._forwarder = Forwarder(config, session, self._metrics)
         self._exchanges: set[Exchange] = set()
@@ -79,7 +78,7 @@ class Proxy:
         """Forward `request` and relay the response, within the idle timeout."""
         config = self._config
         exchange = Exchange(
-            request, self._client, config.upstream, config.idle_timeout_seconds
+            request, self._session, config.upstream, config.idle_timeout_seconds
         )
         self._exchanges.add(exchange)
         try:

@@ -1,11 +1,10 @@
 """The changes that a proxy must make to headers."""
 
-from aiohttp import hdrs
+from aiohttp import ClientResponse, hdrs
 from multidict import CIMultiDict, CIMultiDictProxy, istr
 from yarl import URL
 
 from ..errors import RequestError
-from .connection import UpstreamResponse
 from .upstream import Upstream
 
 type Headers = CIMultiDict[str]
@@ -43,7 +42,7 @@ def remove_hop_by_hop_headers(headers: CIMultiDictProxy[str]) -> Headers:
 
 
 def build_response_headers(
-    response: UpstreamResponse,
+    response: ClientResponse,
     upstream: Upstream,
     *,
     reject_external_redirect: bool,

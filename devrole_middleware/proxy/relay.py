@@ -10,7 +10,7 @@ from aiohttp import hdrs, web
 
 from ..errors import RequestError
 from ..fitting.learning.rejections import FIRST_EVENT_TIMEOUT_SECONDS, detect_rejection
-from .connection import UpstreamClient, UpstreamResponse
+from .client import pause_tls_reading, send_verbatim_request
 from .headers import Headers, UpstreamError, build_response_headers
 from .timeouts import IdleTimeout, Peer
 from .upstream import Upstream
@@ -31,9 +31,9 @@ class Exchange:
     """
 
     __slots__ = (
-        "_client",
         "_expects_continue",
         "_held_bytes",
+        "_session",
         "_upstream",
         "_upstream_response",
         "client_response",
@@ -44,7 +44,7 @@ class Exchange:
     def __init__(
         self,
         request: web.BaseRequest,
-        client: UpstreamClient,
+        session: aiohttp.ClientSession,
         upstream: Upstream,
         idle_timeout_seconds: float,
     ) -> None:
@@ -53,9 +53,9 @@ class Exchange:
         self.client_response: web.StreamResponse | None = None
         self._expects_continue = hdrs.EXPECT in request.headers
         self._held_bytes = b""  # read from the upstream, but not yet relayed
-        self._client = client
+        self._session = session
         self._upstream = upstream
-        self._upstream_response: UpstreamResponse | None = None
+        self._upstream_response: aiohttp.ClientResponse | None = None
 
     async def read_body(self, max_size: int) -> bytes:
         """Read the client's body, stopping after the chunk that exceeds `max_size`."""
@@ -93,16 +93,11 @@ class Exchange:
         if not is_body_complete or len(body) > _SLICE_BYTES:
             data = self._stream_upload(body, request.content.iter_any())
         path, _, query = request.raw_path.partition("?")
-        method = request.method
         url = _build_url(self._upstream, path, query)
         self.timeout.restart_timer(Peer.UPSTREAM)
-        try:
-            response = await self._client.send_request(method, url, headers, data)
-        except aiohttp.ServerDisconnectedError:
-            if data or method not in (hdrs.METH_GET, hdrs.METH_HEAD):
-                raise
-            # The upstream may have closed a pooled connection (RFC 9112, 9.3.1).
-            response = await self._client.send_request(method, url, headers, data)
+        response = await send_verbatim_request(
+            self._session, request.method, url, headers, data
+        )
         self._upstream_response = response
         if not 200 <= response.status < 600:
             message = f"The upstream sent the invalid status {response.status}."
@@ -154,7 +149,8 @@ class Exchange:
             await writer.write(chunk, drain=False)  # type: ignore[call-arg]
             if self.request.protocol.writing_paused:
                 self.timeout.restart_timer(Peer.CLIENT)
-                await writer.drain()
+                with pause_tls_reading(response):
+                    await writer.drain()
             self.timeout.restart_timer(Peer.UPSTREAM)
             chunk = await response.content.readany()
             if not chunk:
@@ -212,7 +208,7 @@ class Exchange:
         self.timeout.restart_timer(Peer.UPSTREAM)
 
 
-def _classify_response(response: UpstreamResponse, prefix: bytes) -> bool | None:
+def _classify_response(response: aiohttp.ClientResponse, prefix: bytes) -> bool | None:
     return detect_rejection(
         response.status,
         response.headers.get(hdrs.CONTENT_TYPE, ""),

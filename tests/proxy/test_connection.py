@@ -107,7 +107,7 @@ async def test_connection_is_reused_only_if_safe(
 
 
 @pytest.mark.parametrize(("method", "status"), [("GET", 200), ("POST", 502)])
-async def test_only_safe_method_is_resent_after_disconnect(
+async def test_only_idempotent_method_is_resent_after_disconnect(
     start_raw_upstream, method, status
 ):
     proxy, _ = await start_raw_upstream(None, OK_HEAD + SIZED_BODY)
@@ -122,6 +122,14 @@ async def test_early_response_is_relayed_and_ends_connection(start_raw_upstream)
     assert (await reader.readline()).split()[1] == b"413"
     assert (await proxy.post_body()).status == 200
     assert len(connections) == 2
+
+
+async def test_streamed_upload_is_not_resent_after_disconnect(start_raw_upstream):
+    proxy, connections = await start_raw_upstream(None, OK_HEAD + SIZED_BODY)
+    head = format_request_head("/v1/files", "Content-Length: 100", method="PUT")
+    reader, _ = await proxy.open_connection(head + b"part")
+    assert (await reader.readline()).split()[1] == b"502"
+    assert len(connections) == 1
 
 
 @pytest.mark.parametrize("path", ["/v1/files", CHAT_PATH])

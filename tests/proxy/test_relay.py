@@ -71,6 +71,16 @@ async def test_other_route_loses_only_hop_by_hop_headers(start_servers, method, 
     }
 
 
+async def test_repeated_header_keeps_each_value(start_servers):
+    async def echo_tags(request):
+        return web.json_response(request.headers.getall("X-Tag"))
+
+    proxy, _ = await start_servers(echo_tags)
+    head = format_request_head("/", "X-Tag: a", "x-tag: b", "Connection: close")
+    reader, _ = await proxy.open_connection(head)
+    assert (await reader.read()).endswith(b'["a", "b"]')
+
+
 async def test_response_loses_only_hop_by_hop_headers(start_servers):
     body = gzip.compress(b"moved")
     headers = [
