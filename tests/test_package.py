@@ -12,7 +12,7 @@ from importlib.resources import files
 from devrole_middleware import DevRoleMiddleware, rewrite
 
 DevRoleMiddleware(None)
-for name in ("py.typed", "launch/agents/pi_provider.js"):
+for name in ("py.typed", "launch/pi_provider.js"):
     assert (files("devrole_middleware") / name).is_file(), name
 print(rewrite(b'{"messages":[{"role":"developer","content":"Hi"}]}').decode())
 """

@@ -13,11 +13,14 @@ from typing import Any
 import click
 
 from ..errors import ConfigError
-from ..launch.agents import AGENTS
-from ..launch.agents.base import Agent, Endpoint
-from ..launch.launcher import build_added_variables, find_executable, launch_agent
+from ..launch.agents import AGENTS, Agent, Endpoint
+from ..launch.launcher import (
+    build_added_variables,
+    exit_with_status,
+    find_executable,
+    launch_agent,
+)
 from ..launch.models import Model, discover_model
-from ..launch.process import exit_with_status
 from ..launch.upstream_client import UpstreamClient
 from ..proxy.client import open_client_session
 from ..proxy.config import ProxyConfig

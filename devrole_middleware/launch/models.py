@@ -130,11 +130,14 @@ async def discover_model(
             f"{client.base_url} has no model list at /v1/models. Check --upstream, "
             "or name the model with --model."
         )
-    entries = {entry.id: entry for entry in (listing and listing.data) or ()}
+    entries = {}
+    if listing and listing.data:
+        entries = {entry.id: entry for entry in listing.data}
     name = name or _select_only_model(entries)
     if not name.isprintable():
         raise ConfigError(f"the model name {name!a} has unprintable characters")
-    if model := await _read_model(client, name, entries):
+    model = await _read_model(client, name, entries)
+    if model:
         return model
     # Gateways accept names that they do not list, so this is not an error.
     if entries and name not in entries:
@@ -167,8 +170,11 @@ def _format_names(names: Collection[str]) -> str:
 async def _read_model(
     client: UpstreamClient, name: str, entries: Mapping[str, _ModelEntry]
 ) -> Model | None:
-    if name in entries and (model := _read_model_entry(entries[name])):
-        return model
+    """Return the model from the first server API that describes it, or else None."""
+    if name in entries:
+        model = _read_model_entry(entries[name])
+        if model:
+            return model
     # llama.cpp serves its model list without a key, so /props is the first request
     # that can show a missing key.
     if any(entry.owned_by == "llamacpp" for entry in entries.values()):
@@ -179,7 +185,8 @@ async def _read_model(
         _read_lm_studio_model,
         _read_llama_swap_model,
     ):
-        if model := await read_model(client, name):
+        model = await read_model(client, name)
+        if model:
             return model
     return None
 
@@ -230,19 +237,27 @@ async def _read_ollama_model(client: UpstreamClient, name: str) -> Model | None:
     details = await client.fetch_json("/api/show", _OllamaDetails, body={"model": name})
     if details is None:
         return None
-    supports_images = "vision" in details.capabilities
+    context_size = await _read_ollama_context_size(client, name, details)
+    return Model(name, context_size, "vision" in details.capabilities)
+
+
+async def _read_ollama_context_size(
+    client: UpstreamClient, name: str, details: _OllamaDetails
+) -> int | None:
     if details.remote_host:  # A cloud model is served with its full context.
         info = details.model_info or {}
         size = info.get(f"{info.get('general.architecture')}.context_length")
-        return Model(name, size if isinstance(size, int) else None, supports_images)
+        return size if isinstance(size, int) else None
 
     # With no prompt, this loads the model with the options that the /v1 routes use.
     await client.load_model("/api/generate", {"model": name})
     running = await client.fetch_json("/api/ps", _OllamaProcessList)
-    for process in running.models if running else ():
+    if running is None:
+        return None
+    for process in running.models:
         if process.name.lower() in (name.lower(), f"{name.lower()}:latest"):
-            return Model(name, process.context_length, supports_images)
-    return Model(name, None, supports_images)
+            return process.context_length
+    return None
 
 
 async def _read_lm_studio_model(client: UpstreamClient, name: str) -> Model | None:
@@ -260,7 +275,9 @@ async def _read_lm_studio_model(client: UpstreamClient, name: str) -> Model | No
 
 async def _find_lm_studio_model(client: UpstreamClient, name: str) -> Model | None:
     listing = await client.fetch_json("/api/v1/models", _LMStudioModelList)
-    for model in listing.models if listing else ():
+    if listing is None:
+        return None
+    for model in listing.models:
         sizes = {
             instance.id: instance.config.context_length
             for instance in model.loaded_instances

@@ -2,8 +2,7 @@
 
 import pytest
 
-from devrole_middleware.launch.agents import AGENTS
-from devrole_middleware.launch.agents.base import Endpoint
+from devrole_middleware.launch.agents import AGENTS, Endpoint
 from devrole_middleware.launch.models import Model
 
 from ..support.agents import (

@@ -6,8 +6,7 @@ import tomllib
 import pytest
 
 from devrole_middleware.errors import ConfigError
-from devrole_middleware.launch.agents import AGENTS
-from devrole_middleware.launch.agents.base import Endpoint, PrivateArgument
+from devrole_middleware.launch.agents import AGENTS, Endpoint, PrivateArgument
 from devrole_middleware.launch.models import Model
 
 MODEL = Model("local", 65_536)
