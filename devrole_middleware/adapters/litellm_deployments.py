@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
-from urllib.parse import urlsplit
 
 import litellm
 from litellm.litellm_core_utils.credential_accessor import CredentialAccessor
@@ -15,6 +14,7 @@ from ..errors import ConfigError
 from ..fitting.backend import Backend, Sender
 from ..fitting.http_client import create_upstream_backend
 from ..fitting.providers import is_hosted_provider
+from ..network import split_url
 from ..request.routes import Routes
 
 
@@ -122,7 +122,7 @@ class Deployment(NamedTuple):
                 or (self.provider == "bedrock" and _uses_converse_api(self.model))
             )
         if self.provider == "anthropic":
-            return urlsplit(self.url).hostname == "api.anthropic.com"
+            return split_url(self.url).hostname == "api.anthropic.com"
         return self.has_vendor_model_name() and is_hosted_provider(self.url)
 
     def has_vendor_model_name(self) -> bool:
@@ -168,7 +168,7 @@ class ProviderRequest(NamedTuple):
             details.get("api_key"),
             headers,
         )
-        url = urlsplit(deployment.url)
+        url = split_url(deployment.url)
         if dialect := _ROUTES.match(url.path):
             return cls(deployment, dialect, body)
         # A call through the openai SDK reports its base URL instead.

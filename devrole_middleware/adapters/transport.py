@@ -11,9 +11,9 @@ from ..fitting.blocking import make_awaitable, run_blocking
 from ..fitting.http_client import send_probe_with, send_probe_with_async
 from ..fitting.learning.learner import PolicyLearner
 from ..fitting.senders import AsyncSender, BlockingSender
+from ..network import RoutingTransport, get_http_library
 from ..pipeline import Pipeline
 from ..settings import Options, load_settings
-from .connections import create_sender, get_http_library, get_send_function
 from .dry_run import add_dry_run_logging
 from .outgoing_request import OutgoingRequest
 from .response_prefix import check_for_rejection, check_for_rejection_async
@@ -46,8 +46,7 @@ class DevRoleTransport:
         self._settings = add_dry_run_logging(load_settings(options))
         self._pipeline = Pipeline(self._settings)
         self._learner = PolicyLearner(self._pipeline.resolver)
-        self._inner = inner
-        self._default_senders: dict[tuple[ModuleType, bool], Any] = {}
+        self._inner = inner or RoutingTransport()
         self._operations: dict[tuple[ModuleType, bool], _Operations] = {}
 
     def handle_request(self, request: Any) -> Any:
@@ -60,13 +59,13 @@ class DevRoleTransport:
 
     def close(self) -> None:
         """Close the connections of sync clients."""
-        for sender in self._detach_senders("close"):
-            sender.close()
+        if hasattr(self._inner, "close"):
+            self._inner.close()
 
     async def aclose(self) -> None:
         """Close the connections of async clients."""
-        for sender in self._detach_senders("aclose"):
-            await sender.aclose()
+        if hasattr(self._inner, "aclose"):
+            await self._inner.aclose()
 
     def __enter__(self) -> Self:
         return self
@@ -134,10 +133,7 @@ class DevRoleTransport:
 
     def _create_operations(self, library: ModuleType, *, is_async: bool) -> _Operations:
         key = (library, is_async)
-        sender = self._inner or self._default_senders.setdefault(
-            key, create_sender(library, is_async=is_async)
-        )
-        send = get_send_function(sender, is_async=is_async)
+        send = _get_send_function(self._inner, is_async=is_async)
         if is_async:
             operations = _Operations(
                 send,
@@ -157,12 +153,11 @@ class DevRoleTransport:
         self._operations[key] = operations
         return operations
 
-    def _detach_senders(self, close_method_name: str) -> list[Any]:
-        self._operations.clear()
-        if hasattr(self._inner, close_method_name):
-            return [self._inner]
-        return [
-            self._default_senders.pop(key)
-            for key, sender in list(self._default_senders.items())
-            if hasattr(sender, close_method_name)
-        ]
+
+def _get_send_function(inner: Any, *, is_async: bool) -> Any:
+    """Return the function that sends one request with a transport or a client."""
+    method_name = "handle_async_request" if is_async else "handle_request"
+    if hasattr(inner, method_name):
+        return getattr(inner, method_name)
+    # The outer client follows redirects, so that each new URL gets its own policy.
+    return partial(inner.send, stream=True, follow_redirects=False)

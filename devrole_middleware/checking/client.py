@@ -8,7 +8,6 @@ from email.utils import mktime_tz, parsedate_tz
 import aiohttp
 from aiohttp import hdrs
 from msgspec import json
-from yarl import URL
 
 from ..conversion import CONVERTERS, Completion, Json
 from ..core.dialects import DIALECTS, Dialect
@@ -20,6 +19,7 @@ from ..fitting.learning.token_counts import (
     set_output_limit,
 )
 from ..fitting.probes import Rejection
+from ..network import get_hostname, is_http_url, split_url
 from ..proxy.client import create_probe_sender
 from ..proxy.upstream import Upstream
 
@@ -42,11 +42,17 @@ def find_key_variable(upstream: Upstream, dialect: Dialect) -> str | None:
     """
     vendor = CONVERTERS[dialect.api].vendor
     vendor_url = os.environ.get(f"{vendor}_BASE_URL", "").strip()
-    vendor_host = URL(vendor_url).host if vendor_url else f"api.{vendor.lower()}.com"
+    if not is_http_url(vendor_url):
+        vendor_url = f"https://api.{vendor.lower()}.com"
+    vendor_hostname = get_hostname(split_url(vendor_url))
+    hostname = get_hostname(split_url(upstream.base_url))
     names = ["DEVROLE_API_KEY"]
-    if upstream.origin.host in (vendor_host, *_LOOPBACK_HOSTS):
+    if hostname in (vendor_hostname, *_LOOPBACK_HOSTS):
         names.append(f"{vendor}_API_KEY")
-    return next((name for name in names if os.environ.get(name, "").strip()), None)
+    for name in names:
+        if os.environ.get(name, "").strip():
+            return name
+    return None
 
 
 class ProviderClient:

@@ -10,7 +10,6 @@ from ..config.options import OPTIONS, Option
 from ..errors import ConfigError
 from ..policy import Placement
 from ..proxy.config import DEFAULT_IDLE_TIMEOUT_SECONDS, ProxyConfig
-from ..proxy.forward_proxy import find_forward_proxy
 from ..proxy.logs import LogFormat
 from ..proxy.recorder import Recorder
 from ..proxy.upstream import Upstream
@@ -130,7 +129,6 @@ def build_proxy_config(
             "the proxy takes one upstream URL, not a table; run one for each backend"
         )
     upstream = Upstream(settings.upstream)
-    find_forward_proxy(upstream.origin)  # fails here instead of in each worker
     return ProxyConfig(
         settings=settings,
         upstream=upstream,

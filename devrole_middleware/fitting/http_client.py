@@ -7,12 +7,12 @@ from base64 import b64encode
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from ipaddress import ip_address
 from types import ModuleType
 from typing import Any
-from urllib.parse import SplitResult, unquote, urlsplit
+from urllib.parse import unquote
 
 from ..errors import ConfigError, require_extra
+from ..network import create_transport, find_forward_proxy, parse_upstream_url
 from .backend import MAX_RESPONSE_BYTES, Backend, HTTPRequest, HTTPResponse, Sender
 
 _MAX_THREAD_COUNT = 16
@@ -26,9 +26,10 @@ def create_upstream_backend(
     Raises:
         ConfigError: `url` or `api_key` is invalid. The message quotes neither.
     """
-    parts = _parse_upstream_url(url)
+    parts = parse_upstream_url(url)
     headers = []
-    if api_key := (api_key or "").strip():
+    api_key = (api_key or "").strip()
+    if api_key:
         if not (api_key.isascii() and api_key.isprintable()):
             raise ConfigError("the API key must contain only printable ASCII")
         headers = [("authorization", f"Bearer {api_key}"), ("x-api-key", api_key)]
@@ -50,7 +51,7 @@ def import_http_library() -> ModuleType:
 
 def send_probe(probe: HTTPRequest) -> HTTPResponse:
     """Send `probe` through the process's shared connection pool."""
-    transport = _get_transport(find_proxy_url(probe.url))
+    transport = _get_transport(find_forward_proxy(probe.url))
     return send_probe_with(import_http_library(), transport.handle_request, probe)
 
 
@@ -109,44 +110,9 @@ def _build_response(response: Any, body: bytearray) -> HTTPResponse:
     return HTTPResponse(response.status_code, bytes(body), server)
 
 
-def _parse_upstream_url(url: str) -> SplitResult:
-    url = url.strip()
-    error = ConfigError(
-        "upstream must be a URL such as http://localhost:8080 or https://example.com/v1"
-    )
-    try:
-        parts = urlsplit(url if "://" in url else f"http://{url}")
-        is_valid = parts.scheme in ("http", "https") and parts.port != 0
-    except ValueError:
-        raise error from None
-    if not is_valid or not parts.hostname or " " in parts.hostname:
-        raise error
-    return parts
-
-
-def find_proxy_url(url: str) -> str | None:
-    """Return the forward proxy that the environment sets for `url`, if any."""
-    from urllib.request import getproxies, proxy_bypass  # slow to import
-
-    parts = urlsplit(url)
-    proxies = getproxies()
-    proxy_url = proxies.get(parts.scheme) or proxies.get("all")
-    if not proxy_url or _is_loopback(parts.hostname) or proxy_bypass(parts.netloc):
-        return None
-    return proxy_url if "://" in proxy_url else f"http://{proxy_url}"
-
-
-def _is_loopback(host: str | None) -> bool:
-    host = host or ""
-    try:
-        return ip_address(host).is_loopback
-    except ValueError:
-        return host.rpartition(".")[2] == "localhost"
-
-
 @cache
 def _get_transport(proxy_url: str | None) -> Any:
-    return import_http_library().HTTPTransport(proxy=proxy_url)
+    return create_transport(import_http_library(), proxy_url, is_async=False)
 
 
 @cache

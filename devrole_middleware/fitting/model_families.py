@@ -7,8 +7,8 @@ The name is the only defence against a template that drops text and never reject
 import re
 from copy import replace
 from typing import NamedTuple
-from urllib.parse import urlsplit
 
+from ..network import get_hostname, split_url
 from ..policy import Policy, RepairName
 
 _MAX_MODEL_NAME_LENGTH = 300
@@ -131,7 +131,7 @@ def find_model_family(url: str, model: str) -> ModelFamily | None:
     name = re.sub(r"[^a-z0-9]+", "-", model[-_MAX_MODEL_NAME_LENGTH:].lower())
     if re.search(_DERIVED_MODELS, name):
         return None
-    host = "." + (urlsplit(url).hostname or "").rstrip(".")
+    host = "." + get_hostname(split_url(url))
     for family in MODEL_FAMILIES:
         if re.search(rf"\b({family.pattern})\b", name):
             is_vendor = any(host.endswith(f".{each}") for each in family.vendor_domains)

@@ -1,10 +1,10 @@
 """Identifies hosted providers by URL. None is probed, and some need no `hoist`."""
 
 import re
-from urllib.parse import SplitResult, urlsplit
 
 from ..core.dialects import DIALECTS
 from ..errors import require_choice
+from ..network import get_hostname, split_url
 from ..policy import Placement
 
 _OPENAI = r"(.+\.)?api\.openai\.com"
@@ -35,15 +35,15 @@ _MAX_MODEL_NAME_LENGTH = 200
 
 
 def is_hosted_provider(base_url: str) -> bool:
-    host = _get_host(_parse_url(base_url))
+    host = get_hostname(split_url(base_url))
     return bool(re.fullmatch(f"{_OPENAI}|{_CLOUDS}|{_OTHER_PROVIDERS}", host))
 
 
 def get_provider_placement(base_url: str, model: str, api: str) -> Placement:
     """Return the placement for `model` on `api` at `base_url`; `hoist` if unknown."""
     require_choice("api", api, DIALECTS)
-    url = _parse_url(base_url)
-    host = _get_host(url)
+    url = split_url(base_url)
+    host = get_hostname(url)
     segments = url.path.strip("/").split("/")
     if not model and "deployments" in segments[:-1]:
         model = segments[segments.index("deployments") + 1]
@@ -77,12 +77,3 @@ def _serves_openai_model(host: str, model: str) -> bool:
     if re.fullmatch(_AZURE, host):
         return bool(re.match(f"{_GPT}|{_O_SERIES}", model))
     return bool(re.fullmatch(_OPENAI, host))
-
-
-def _parse_url(base_url: str) -> SplitResult:
-    base_url = base_url.strip()
-    return urlsplit(base_url if "://" in base_url else f"//{base_url}")
-
-
-def _get_host(url: SplitResult) -> str:
-    return (url.hostname or "").rstrip(".")

@@ -12,7 +12,6 @@ from yarl import URL
 
 from ..fitting.backend import MAX_RESPONSE_BYTES, HTTPRequest, HTTPResponse
 from ..fitting.senders import AsyncSender
-from .forward_proxy import find_forward_proxy
 from .upstream import Upstream, join_queries
 
 if TYPE_CHECKING:
@@ -80,17 +79,12 @@ class _UpstreamResponse(aiohttp.ClientResponse):
 
 
 def open_client_session(upstream: Upstream) -> aiohttp.ClientSession:
-    """Open a session for `upstream` with no cookies and no read timeout.
-
-    Raises:
-        ConfigError: `HTTP_PROXY` or `HTTPS_PROXY` is invalid.
-    """
-    forward_proxy = find_forward_proxy(upstream.origin)
+    """Open a session for `upstream` with no cookies and no read timeout."""
     return aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(
             limit=0, keepalive_timeout=_KEEPALIVE_TIMEOUT_SECONDS
         ),
-        proxy=forward_proxy,
+        proxy=upstream.forward_proxy_url,
         timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_TIMEOUT_SECONDS),
         cookie_jar=aiohttp.DummyCookieJar(),
         response_class=_UpstreamResponse,

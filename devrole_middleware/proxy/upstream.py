@@ -8,6 +8,7 @@ from yarl import URL
 from ..conversion import CONVERTERS
 from ..core.dialects import DIALECTS
 from ..errors import ConfigError
+from ..network import find_forward_proxy, is_http_url, parse_upstream_url
 
 _ENDPOINTS = sorted(
     {dialect.endpoint for dialect in DIALECTS.values()}, key=len, reverse=True
@@ -37,16 +38,37 @@ class Upstream:
     Attributes:
         base_url: `url` without the endpoint and the query, so it is safe to log.
         query: The query of `url`, which is added to every request.
+        forward_proxy_url: The environment's forward proxy for `url`, if it has one.
+
+    Raises:
+        ConfigError: `url` or its forward proxy is invalid. Either may contain a key,
+            so neither is quoted.
     """
 
     def __init__(self, url: str) -> None:
-        parsed_url = _parse_url(url)
+        url = parse_upstream_url(url).geturl()
+        try:
+            parsed_url = URL(url)
+        except ValueError:
+            raise ConfigError("the upstream's host name is invalid") from None
+        if parsed_url.user or parsed_url.password:
+            raise ConfigError(
+                "the URL must contain no credentials; clients send them in request "
+                "headers"
+            )
         base_path = _remove_endpoint(parsed_url.raw_path.rstrip("/"))
         if base_path == "/api" and parsed_url.port == _OLLAMA_PORT:
             base_path = ""  # Ollama's documentation gives /api as the base URL
         self.origin = parsed_url.origin()
         self.base_url = f"{self.origin}{base_path}"
         self.query = parsed_url.raw_query_string
+        self.forward_proxy_url = find_forward_proxy(self.base_url)
+        if self.forward_proxy_url and not is_http_url(self.forward_proxy_url):
+            raise ConfigError(
+                f"{self.origin.scheme.upper()}_PROXY, or else ALL_PROXY, must be an "
+                "http:// or https:// URL, such as http://proxy.example:3128; or add "
+                "the upstream's host to NO_PROXY"
+            )
         self._root_path = base_path.removesuffix("/v1")
         self._ends_with_v1 = base_path != self._root_path
         # For example /v1beta/openai or /api/paas/v4, which replace /v1.
@@ -119,26 +141,7 @@ class Upstream:
 
 
 def join_queries(*queries: str) -> str:
-    return "&".join(filter(None, queries))
-
-
-def _parse_url(text: str) -> URL:
-    """Parse and validate `text`. No error quotes it, because it may contain a key."""
-    text = text.strip()
-    try:
-        url = URL(text if "://" in text else f"http://{text}")
-        url.origin()
-    except ValueError:
-        url = URL()
-    if url.scheme not in ("http", "https") or not url.host or " " in url.host:
-        raise ConfigError(
-            "the URL must look like http://localhost:8080 or https://example.com/v1"
-        )
-    if url.user or url.password:
-        raise ConfigError(
-            "the URL must contain no credentials; clients send them in request headers"
-        )
-    return url
+    return "&".join(query for query in queries if query)
 
 
 def _remove_endpoint(path: str) -> str:

@@ -8,7 +8,7 @@ from functools import lru_cache
 from aiohttp import hdrs, web
 
 from ..errors import RequestError
-from .hosts import is_loopback_hostname, parse_hostname
+from ..network import is_loopback_hostname
 
 # These names cannot be registered, so DNS rebinding cannot use them.
 _CONTAINER_HOSTNAMES = ("host.docker.internal", "host.containers.internal")
@@ -26,7 +26,7 @@ class RequestValidator:
 
     def __init__(self, allowed_hosts: Collection[str] = ()) -> None:
         self.via_header = f"1.1 devrole-{secrets.token_hex(6)}"
-        self._host_globs = (*_CONTAINER_HOSTNAMES, *map(parse_hostname, allowed_hosts))
+        self._host_globs = (*_CONTAINER_HOSTNAMES, *map(_normalize_host, allowed_hosts))
 
     def validate_request(self, request: web.BaseRequest) -> None:
         """Raise RequestError if `request` must not be forwarded."""
@@ -34,7 +34,7 @@ class RequestValidator:
         host = headers.get(hdrs.HOST, "localhost")
         if not _is_allowed_host(host, self._host_globs):
             message = (
-                f"The Host {parse_hostname(host)[:100]!a} is not allowed. "
+                f"The Host {_normalize_host(host)[:100]!a} is not allowed. "
                 "To allow it, pass --allow-host."
             )
             raise RequestError(403, "host_not_allowed", message)
@@ -48,9 +48,21 @@ class RequestValidator:
             raise RequestError(400, "invalid_path", "The path must start with '/'.")
 
 
+def _normalize_host(host: str) -> str:
+    """Return a `Host` value or glob in lower case, with no scheme, port or brackets."""
+    host = host.strip().lower().removeprefix("http://").removeprefix("https://")
+    host = host.removesuffix("/")
+    if host.startswith("["):
+        return host[1:].partition("]")[0]
+    hostname, _, port = host.partition(":")
+    if port.isdigit():
+        host = hostname
+    return host.removesuffix(".")
+
+
 @lru_cache(maxsize=16)
 def _is_allowed_host(host: str, globs: tuple[str, ...]) -> bool:
-    hostname = parse_hostname(host)
+    hostname = _normalize_host(host)
     if is_loopback_hostname(hostname):
         return True
     return any(fnmatchcase(hostname, glob) for glob in globs)

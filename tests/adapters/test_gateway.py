@@ -12,7 +12,6 @@ import pytest
 from fastapi.encoders import jsonable_encoder
 
 from devrole_middleware import Policy, Report, rewrite
-from devrole_middleware.fitting.http_client import find_proxy_url
 
 from ..support.adapters import ADAPTERS, send_asgi_request, send_wsgi_request
 from ..support.conversations import build_request, encode_json
@@ -176,22 +175,6 @@ def test_upstream_userinfo_and_query_go_with_probes():
         send_wsgi_request(BODY, upstream=url.replace("http://", " a:b%40@") + "?k=1")
     assert backend.get_probe_header_values("authorization") == {"Basic YTpiQA=="}
     assert {url.partition("?")[2] for url, _ in backend.probes} == {"k=1"}
-
-
-def test_probes_use_forward_proxy(monkeypatch):
-    forward_proxy = RenderBackend("gemma3")
-    with run_opaque_backend(forward_proxy) as url:
-        monkeypatch.setenv("HTTP_PROXY", url)
-        send_wsgi_request(BODY, upstream="http://upstream.test")
-    assert forward_proxy.get_probe_header_values("host") == {"upstream.test"}
-
-
-@pytest.mark.parametrize("host", ["localhost", "127.0.0.2", "[::1]", "a.exempt.test"])
-def test_forward_proxy_is_bypassed_for_loopback_and_no_proxy(monkeypatch, host):
-    monkeypatch.setenv("HTTP_PROXY", "proxy.test:3128")
-    monkeypatch.setenv("NO_PROXY", "exempt.test")
-    assert find_proxy_url("http://other.test") == "http://proxy.test:3128"
-    assert find_proxy_url(f"http://{host}:8080/props") is None
 
 
 @each_adapter

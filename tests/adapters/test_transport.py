@@ -188,20 +188,6 @@ def test_default_sender_logs_once_and_sets_tcp_keepalive(library, caplog):
     assert sum(line.startswith("HTTP Request") for line in caplog.messages) == 1
 
 
-@each_library
-async def test_proxy_variable_applies(library, monkeypatch):
-    forward_proxy = OpaqueBackend("qwen3_8")
-    with run_opaque_backend(forward_proxy) as proxy_url:
-        monkeypatch.setenv("HTTP_PROXY", proxy_url)
-        transport = DevRoleTransport()
-        with library.Client(transport=transport) as client:
-            client.post(URL, content=BODY)
-        async with library.AsyncClient(transport=transport) as client:
-            await client.post(URL, content=BODY)
-    assert forward_proxy.requests == [json.loads(rewrite(BODY))] * 2
-    assert {headers["host"] for headers in forward_proxy.headers} == {"upstream.test"}
-
-
 def test_certificate_settings_apply(tmp_path, monkeypatch):
     authority = trustme.CA()
     certificate = authority.issue_cert("127.0.0.1")

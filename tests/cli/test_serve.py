@@ -121,8 +121,8 @@ def test_models_flag_takes_template():
     ("flags", "message"),
     [
         ([], "no upstream is set"),
-        (["--upstream", "ftp://h"], "must look like"),
-        (["--upstream", "http://h:port"], "must look like"),
+        (["--upstream", "ftp://h"], "upstream must be a URL"),
+        (["--upstream", "http://h:port"], "upstream must be a URL"),
         (["--upstream", "http://me:SECRET@h"], "no credentials"),
         ([*UPSTREAM, "--upstream", "127.0.0.1:2?SECRET"], "--upstream takes one value"),
         ([*UPSTREAM, "--config", "a", "--config", "b"], "--config takes one value"),
