@@ -32,7 +32,6 @@ from ..core.repairs.reasoning_effort import sort_by_distance
 from ..policy import EFFORT_LEVELS, REPAIR_NAMES, Placement, Policy
 from .probe_runner import ProbeRunner, RenderRequests
 from .probes import (
-    ARGUMENT_VALUE,
     INSTRUCTION_CODES,
     Probe,
     Rejection,
@@ -132,6 +131,8 @@ def list_changes(*, allow_lossy: bool, fixed_fields: Set[str]) -> list[str]:
             continue
         if name != "reasoning-effort" or "effort_levels" not in fixed_fields:
             changes.append(name)
+    # Token counts do not show that its blank turns make a template repeat the tools.
+    changes.sort(key=lambda name: name not in (*fields, "call-text"))
     return changes
 
 
@@ -168,6 +169,7 @@ async def _search_all_probes(
     supports_developer_role: bool | None,
 ) -> ProbeResult:
     policy = replace(base_policy, placement="rename")
+    await runner.measure_tool_loop(policy)
     errors = await runner.find_sequence_errors(["U", "UCT", "UCTAU"], policy)
     if error := errors.pop("U", ""):
         runner.requires_tools = True
@@ -177,12 +179,9 @@ async def _search_all_probes(
     if errors:  # some backends accept a call only with a repair
         any_change = {name: [build_probe("UCT")] for name in changes}
         policy = await _select_changes(runner, any_change, policy)
+        await runner.measure_tool_loop(policy)
         errors = await runner.find_sequence_errors(["UCT", "UCTAU"], policy)
     runner.supports_tools = not errors
-    if runner.supports_tools:
-        body = runner.encode_probe(build_probe("UCTAU"), policy)
-        [prompt] = await runner.render_bodies([body])
-        runner.prints_arguments = ARGUMENT_VALUE in prompt
 
     # A lossy repair is the last resort.
     lossless_changes = [name for name in changes if name not in LOSSY_REPAIR_NAMES]

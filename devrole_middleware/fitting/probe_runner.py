@@ -11,9 +11,12 @@ from ..policy import Policy
 from .probes import (
     ARGUMENT_VALUE,
     MARKER_PATTERN,
+    TOOL_DESCRIPTION,
     TOOLS,
     Probe,
+    Rejection,
     RenderResult,
+    build_probe,
     build_probe_request,
     build_probes,
     combine_probes,
@@ -36,6 +39,7 @@ class ProbeRunner:
         requires_tools: The template fails on a request with no tools.
         supports_tools: The template renders tool calls and results.
         prints_arguments: It prints the arguments of a call, so a dropped call shows.
+        tool_copy_count: How often it prints a tool's definition in a plain tool loop.
     """
 
     def __init__(
@@ -47,6 +51,7 @@ class ProbeRunner:
         self.requires_tools = False
         self.supports_tools = True
         self.prints_arguments = False
+        self.tool_copy_count = 1
         self._results: dict[bytes, RenderResult] = {}
         self._errors: dict[bytes, str] = {}
 
@@ -70,6 +75,14 @@ class ProbeRunner:
         body = json.encode(build_probe_request(probe, self.api))
         return rewrite_body(body, self.api, policy) if policy else body
 
+    async def measure_tool_loop(self, policy: Policy) -> None:
+        """Set `prints_arguments` and `tool_copy_count` from a plain tool loop."""
+        body = self.encode_probe(build_probe("UCTAU"), policy)
+        [prompt] = await self.render_bodies([body])
+        if isinstance(prompt, str):
+            self.prints_arguments = ARGUMENT_VALUE in prompt
+            self.tool_copy_count = max(1, prompt.count(TOOL_DESCRIPTION))
+
     async def render_bodies(self, bodies: Sequence[bytes]) -> list[RenderResult]:
         new_bodies = [
             body for body in dict.fromkeys(bodies) if body not in self._results
@@ -90,7 +103,7 @@ class ProbeRunner:
         results = await self.render_bodies(list(new_bodies.values()))
         for (key, body), result in zip(new_bodies.items(), results, strict=True):
             error = find_render_error(result, json.decode(body), self.api)
-            self._errors[key] = error or self._find_dropped_call(body, result)
+            self._errors[key] = error or self._find_tool_error(body, result)
         return [self._errors[key] for key in keys]
 
     async def find_errors(self, probes: Sequence[Probe], policy: Policy) -> list[str]:
@@ -133,20 +146,25 @@ class ProbeRunner:
         combined_body = self.encode_probe(combined_probe, policy)
         [result] = await self.render_bodies([combined_body])
         request = json.decode(combined_body)
-        has_dropped_call = self._find_dropped_call(combined_body, result)
+        has_tool_error = self._find_tool_error(combined_body, result)
         for (body, probe), prefix in zip(probes_by_body.items(), prefixes, strict=True):
-            if has_dropped_call and ARGUMENT_VALUE.encode() in body:
+            if has_tool_error and probe.tools:
                 continue
             error = find_render_error(result, request, self.api, marker_prefix=prefix)
             if not error and not self._verify_prompt(probe, result):
                 self._errors[_get_structure(body)] = ""
                 self._results[body] = result
 
-    def _find_dropped_call(self, body: bytes, result: RenderResult) -> str:
-        if not self.prints_arguments or not isinstance(result, str):
+    def _find_tool_error(self, body: bytes, result: RenderResult) -> str:
+        if isinstance(result, Rejection):
             return ""
-        is_dropped = result.count(ARGUMENT_VALUE) < body.count(ARGUMENT_VALUE.encode())
-        return "silently drops a tool call" if is_dropped else ""
+        call_count = body.count(ARGUMENT_VALUE.encode())
+        if self.prints_arguments and result.count(ARGUMENT_VALUE) < call_count:
+            return "silently drops a tool call"
+        tool_count = body.count(TOOL_DESCRIPTION.encode())
+        if result.count(TOOL_DESCRIPTION) > tool_count * self.tool_copy_count:
+            return "repeats a tool definition"
+        return ""
 
     def _verify_prompt(self, probe: Probe, result: RenderResult) -> str:
         if probe.verify_prompt and self.has_prompts and isinstance(result, str):

@@ -25,6 +25,7 @@ INSTRUCTION_CODES = "SKDL"
 CALL_CODES = "CXP"
 MARKER_PATTERN = re.compile(r"mark\d+[a-z][12]")
 TOOL_NAME = "weather"
+TOOL_DESCRIPTION = "Forecasts rain"
 ARGUMENT_VALUE = "Oslo"  # not a marker, because some templates print no calls
 TOOL_ARGUMENTS = f'{{"city": "{ARGUMENT_VALUE}"}}'
 TOOLS: list[Json] = [
@@ -32,7 +33,7 @@ TOOLS: list[Json] = [
         "type": "function",
         "function": {
             "name": TOOL_NAME,
-            "description": "Weather.",
+            "description": TOOL_DESCRIPTION,
             "parameters": {
                 "type": "object",
                 "properties": {"city": {"type": "string", "description": "A city."}},

@@ -283,7 +283,10 @@ REPAIR_PROBES: dict[str, tuple[Probe, ...]] = {
             _CALL, _RESULT | {"content": [*build_text_blocks(2, "T")[:1], _IMAGE]}
         ),
     ),
-    "call-text": build_probes("UXT"),
+    # Mistral's templates print the tools at each user turn that equals the last one,
+    # so the blank turns that `alternate` inserts show only after several steps.
+    "call-text": build_probes("UXTXT"),
+    "call-text-result": build_probes("UXTXT", "UACTACT"),
     "user-first": build_probes("AU", "CT", "S", "SAU", "SCT"),
     "assistant-runs": build_probes("UAAU", "UAA"),
     "alternate": build_probes("UU", "UCTU", "UACTAU"),

@@ -33,7 +33,8 @@ def convert_messages_request(request: Json) -> Json:
             messages += _convert_blocks(message["role"], message["content"])
         elif "content" in message or message["role"] != "assistant":
             messages.append(message)
-    return build_chat_payload(messages, request, "input_schema")
+    effort = get_effort(request, "output_config")
+    return build_chat_payload(messages, request, "input_schema", effort)
 
 
 def _convert_blocks(role: str, blocks: list[Json]) -> list[Json]:
