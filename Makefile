@@ -10,6 +10,9 @@ ISOLATED ?= unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"
 TEMPLATES := --no-deps trl==1.21.1
 PYTEST := -m pytest -n auto --maxprocesses 4 --dist loadfile
 
+# A huge value from the environment overflows the timeout of Hugging Face's HTTP client.
+export HF_HUB_ETAG_TIMEOUT := 300
+
 FUZZ_SECONDS ?= 600
 SOAK_REQUESTS ?= 100000
 # MUTANTS=500 runs a random sample of that size, which SEED selects. 0 runs all.
