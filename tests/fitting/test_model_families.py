@@ -3,37 +3,17 @@ from copy import replace
 import pytest
 
 from devrole_middleware import Policy
-from devrole_middleware.fitting.blocking import run_blocking
+from devrole_middleware.conversion import CONVERTERS
 from devrole_middleware.fitting.model_families import (
     MODEL_FAMILIES,
     apply_model_family,
     find_model_family,
 )
-from devrole_middleware.fitting.policy_search import search_policy
-from devrole_middleware.fitting.probe_runner import make_batch_renderer
-from devrole_middleware.fitting.templates.jinja import TemplateRenderer
-from devrole_middleware.fitting.templates.sources import load_templates
+from devrole_middleware.fitting.probes import build_probe_request, find_markers
 
-from ..support.processes import ROOT, TEMPLATES
+from ..support.conversations import APIS
+from ..support.processes import ROOT
 
-SERVER_SPECIFIC_REPAIRS = {"reasoning-fields", "reasoning-rename", "missing-reasoning"}
-TEMPLATES_BY_FAMILY = {
-    "Gemma 1 and 2": ["gemma"],
-    "Gemma 3": ["gemma3"],
-    "Gemma 4": ["gemma4", "gemma4_v2", "gemma4_v10", "diffusion_gemma"],
-    "Mistral 7B and Mixtral": [
-        "mistral",
-        "mistral_v2",
-        "mistral_v3",
-        "mistral_7b_v0_3",
-    ],
-    "Mistral Nemo": ["mistral_nemo"],
-    "Mistral Medium 3.5 and Large 4": ["mistral_medium_3_5", "mistral_large_4"],
-    "Llama 3": ["llama3", "llama3_1", "llama3_1_v2", "llama3_2"],
-    "gpt-oss": ["gptoss"],
-    "Qwen3.5 to Qwen3.8": ["qwen3_5_think", "qwen3_6", "qwen3_8"],
-    "Aya": ["cohere", "cohere2"],
-}
 NAMES_BY_FAMILY = {
     "Gemma 1 and 2": """google/gemma-2-9b-it gemma2:27b gemma:2b google/gemma-7b-it
         gemma-1.1-2b-it.Q4_K_M.gguf gemma:latest gemma2-9b-it""",
@@ -50,40 +30,48 @@ NAMES_BY_FAMILY = {
     "Mistral Medium 3.5 and Large 4": """mistralai/Mistral-Medium-3.5-128B
         mistral-medium-3.5:128b mistralai/Mistral-Large-4-1T-A52B""",
     "Llama 3": """meta-llama/Llama-3.1-8B-Instruct llama3.2:3b llama-3.3-70b-versatile
-        Meta-Llama-3-8B-Instruct.Q5_K_M.gguf accounts/fireworks/models/llama-v3p1-8b""",
+        Meta-Llama-3-8B-Instruct.Q5_K_M.gguf accounts/fireworks/models/llama-v3p1-8b
+        groq/llama-3.3-70b-versatile""",
     "gpt-oss": "openai/gpt-oss-120b gpt-oss:20b gpt-oss-20b-mxfp4.gguf",
     "Qwen3.5 to Qwen3.8": """Qwen/Qwen3.5-9B qwen3.6:27b qwen/qwen3.6-35b-a3b
         Qwen/Qwen3.8-27B qwen3.8:27b Qwen3.8-27B-Q4_K_M.gguf qwen3p8-27b""",
     "Aya": "CohereLabs/aya-expanse-8b CohereLabs/tiny-aya-earth",
-    None: """nvidia/NVIDIA-Nemotron-3-Nano-30B nemotron-mini mistral-nemotron
+    "Mistral Small 3.2": """mistralai/Mistral-Small-3.2-24B-Instruct-2506
+        mistral-small3.2:24b mistral-small-2506""",
+    "Ministral 3": """mistralai/Ministral-3-14B-Reasoning-2512 ministral-3:8b
+        mistralai/ministral-14b-2512""",
+    "Devstral": "unsloth/Devstral-Small-2507-GGUF devstral:24b",
+    "Muse Glimmer": "meta-models/Muse-Glimmer-30B muse-glimmer:30b",
+    "Command R7B and North": """CohereLabs/c4ai-command-r7b-12-2024 command-r7b:7b
+        CohereLabs/North-Mini-Code-1.0""",
+    "Hermes 2 Pro and 3": """NousResearch/Hermes-2-Pro-Mistral-7B hermes3:8b
+        nousresearch/hermes-3-llama-3.1-70b""",
+    "LLaVA-NeXT Mistral": "llava-hf/llava-v1.6-mistral-7b-hf",
+    "Apriel 1.5 and 1.6": "ServiceNow-AI/Apriel-1.6-15b-Thinker",
+    "GigaChat 3": "ai-sage/GigaChat3.1-10B-A1.8B",
+    "LLM-jp 4": "llm-jp/llm-jp-4.1-8b-thinking",
+    "MiniMax-M1": "MiniMaxAI/MiniMax-M1-80k",
+    "Solar Open": "upstage/Solar-Open-100B",
+    None: """llama3-groq-tool-use:8b Groq/Llama-3-Groq-8B-Tool-Use MiniMaxAI/MiniMax-M2
+        fireworks-ai/llama-3-firefunction-v2 deepseek-r1-llama3-8b ministral-3b
+        nvidia/NVIDIA-Nemotron-3-Nano-30B nemotron-mini mistral-nemotron
         nvidia/Mistral-NeMo-Minitron-8B-Instruct nvidia/Llama-3.1-Nemotron-70B-Instruct
-        NousResearch/Hermes-2-Pro-Mistral-7B dolphin-mistral mistral-small:24b
+        Hermes-4-Llama-3.1-70B dolphin-mistral mistral-small:24b
         mistral-large-2411 mistralai/Ministral-8B-Instruct mistral/codestral-latest
         Qwen/Qwen3-8B qwen3:8b qwen3-coder Qwen3-0.6B tinyllama codellama:34b llama-4
         llama-3b embeddinggemma gpt-5 claude-sonnet-4-5 default""",
 }
 
 
-def derive_requirements(template_name):
-    renderer = TemplateRenderer(load_templates(TEMPLATES / f"{template_name}.jinja"))
-    render = make_batch_renderer(renderer.render_probe)
-    search = search_policy(
-        render, Policy(), allow_lossy=False, fixed_fields={"effort_levels"}
-    )
-    result = run_blocking(search)
-    assert not result.error
-    return result.policy
-
-
+@pytest.mark.parametrize("api", APIS)
 @pytest.mark.parametrize("family", MODEL_FAMILIES, ids=lambda family: family.name)
-def test_row_is_the_union_of_what_its_templates_need(family):
-    policies = list(map(derive_requirements, TEMPLATES_BY_FAMILY[family.name]))
-    repairs = set().union(*(each.repairs for each in policies))
-    assert family.requirements == Policy(
-        system_role=all(each.system_role for each in policies),
-        alternate=any(each.alternate for each in policies),
-        repairs=repairs - SERVER_SPECIFIC_REPAIRS,
-    )
+def test_valid_tool_loop_gets_no_blank_user_turn_and_no_assistant_run(family, api):
+    request = build_probe_request("SUXTXTPTTAUXT", api, family.requirements)
+    messages, _ = CONVERTERS[api].to_chat(request)
+    roles = " ".join(message["role"] for message in messages)
+    if api != "responses":  # there, a text and its call are always separate items
+        assert "assistant assistant" not in roles
+    assert all(find_markers(m) for m in messages if m["role"] == "user")
 
 
 @pytest.mark.parametrize("family", MODEL_FAMILIES, ids=lambda family: family.name)

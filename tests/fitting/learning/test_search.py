@@ -45,7 +45,7 @@ def test_search_keeps_the_system_role_if_a_repair_prevents_the_drop():
 
 @pytest.mark.parametrize(
     ("template_name", "role_sequence", "repair"),
-    [("gptoss", "SUO", "parallel-calls"), ("mistral_nemo", "AU", "call-text")],
+    [("gptoss", "SUO", "parallel-calls"), ("mistral_nemo", "AU", "call-text-result")],
 )
 def test_search_prevents_drops_in_tool_calls(template_name, role_sequence, repair):
     assert repair in run_search(OpaqueBackend(template_name), role_sequence).repairs
