@@ -10,10 +10,11 @@ from ..errors import RequestError
 from .config import ProxyConfig
 from .credentials import authenticate_client, replace_credentials
 from .forwarder import Forwarder
-from .headers import Headers, UpstreamError, remove_hop_by_hop_headers
+from .headers import Headers, remove_hop_by_hop_headers
 from .logs import logger
 from .metrics import Metrics, RequestCounts
-from .relay import Exchange
+from .relay import Relay
+from .upstream import UpstreamError
 
 _INTERNAL_PATH_PREFIX = "/_devrole/"
 
@@ -26,12 +27,12 @@ class Proxy:
         self._session = session
         self._metrics = Metrics()
         self._forwarder = Forwarder(config, session, self._metrics)
-        self._exchanges: set[Exchange] = set()
+        self._relays: set[Relay] = set()
         self._is_shutting_down = False
 
     @property
     def open_request_count(self) -> int:
-        return len(self._exchanges)
+        return len(self._relays)
 
     def get_counts(self) -> RequestCounts:
         return self._metrics.get_counts()
@@ -39,8 +40,8 @@ class Proxy:
     def start_shutdown(self) -> None:
         """Close each connection after its response, and time out idle clients."""
         self._is_shutting_down = True
-        for exchange in self._exchanges:
-            exchange.timeout.start_shutdown()
+        for relay in self._relays:
+            relay.timeout.start_shutdown()
 
     async def handle_request(self, request: web.BaseRequest) -> web.StreamResponse:
         config = self._config
@@ -52,7 +53,7 @@ class Proxy:
             if request.path.startswith(_INTERNAL_PATH_PREFIX):
                 response = self._build_internal_response(request.path)
             else:
-                response = await self._run_exchange(request, dialect)
+                response = await self._relay_request(request, dialect)
         except RequestError as error:
             response = _build_error_response(error, dialect)
             if not request.content.is_eof():
@@ -72,36 +73,38 @@ class Proxy:
         )
         raise RequestError(404, "not_found", message)
 
-    async def _run_exchange(
+    async def _relay_request(
         self, request: web.BaseRequest, dialect: Dialect | None
     ) -> web.StreamResponse:
         """Forward `request` and relay the response, within the idle timeout."""
         config = self._config
-        exchange = Exchange(
+        relay = Relay(
             request, self._session, config.upstream, config.idle_timeout_seconds
         )
-        self._exchanges.add(exchange)
+        self._relays.add(relay)
         try:
-            async with exchange.timeout.scope:
+            async with relay.timeout.scope:
                 if self._is_shutting_down:
-                    exchange.timeout.start_shutdown()
+                    relay.timeout.start_shutdown()
                 headers = self._build_upstream_headers(request, dialect)
                 if dialect and request.method == hdrs.METH_POST:
-                    await self._forwarder.forward_conversation(
-                        exchange, headers, dialect
+                    response = await self._forwarder.forward_conversation(
+                        relay, headers, dialect
                     )
-                    return await exchange.relay_response(reject_external_redirect=True)
-                await self._forwarder.forward_unchanged(exchange, headers)
-                return await exchange.relay_response(reject_external_redirect=False)
+                    return await relay.send_response(
+                        response, reject_external_redirect=True
+                    )
+                response = await self._forwarder.forward_unchanged(relay, headers)
+                return await relay.send_response(
+                    response, reject_external_redirect=False
+                )
         except UpstreamError as error:
-            return self._handle_failure(exchange, dialect, error)
+            return self._handle_failure(relay, dialect, error)
         except (TimeoutError, aiohttp.ClientError) as error:
-            return self._handle_failure(
-                exchange, dialect, exchange.convert_error(error)
-            )
+            return self._handle_failure(relay, dialect, relay.convert_error(error))
         finally:
-            exchange.close()
-            self._exchanges.remove(exchange)
+            relay.close()
+            self._relays.remove(relay)
 
     def _build_upstream_headers(
         self, request: web.BaseRequest, dialect: Dialect | None
@@ -117,24 +120,24 @@ class Proxy:
         return headers
 
     def _handle_failure(
-        self, exchange: Exchange, dialect: Dialect | None, error: Exception
+        self, relay: Relay, dialect: Dialect | None, error: Exception
     ) -> web.StreamResponse:
         """Raise `error`, or abort the client's connection if a response has begun."""
         if isinstance(error, UpstreamError):
             logger.warning("%s: %s", self._config.upstream.base_url, error)
             self._metrics.count_failure(error.status)
-            self._forwarder.invalidate_policies(exchange.request, dialect)
+            self._forwarder.invalidate_policies(relay.request, dialect)
         elif isinstance(error, RequestError):
             logger.warning("%s", error)
-        transport = exchange.request.transport
-        if exchange.client_response is None or transport is None:
+        transport = relay.request.transport
+        if relay.client_response is None or transport is None:
             raise error from None
         # Without the last chunk, the client sees that the response is truncated.
         if isinstance(error, UpstreamError):
             transport.close()
         else:
             transport.abort()  # `close` would wait for the client to read
-        return exchange.client_response
+        return relay.client_response
 
 
 def _build_error_response(error: RequestError, dialect: Dialect | None) -> web.Response:

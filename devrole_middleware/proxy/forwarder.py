@@ -21,7 +21,7 @@ from .config import ProxyConfig
 from .headers import Headers
 from .logs import logger
 from .metrics import Metrics
-from .relay import Exchange
+from .relay import Relay, UpstreamResponse
 from .upstream import Upstream
 
 # After these, the upstream may come back with another server or model.
@@ -52,29 +52,31 @@ class Forwarder:
 
     async def forward_unchanged(
         self,
-        exchange: Exchange,
+        relay: Relay,
         headers: Headers,
         dialect: Dialect | None = None,
         body: bytes = b"",
-    ) -> None:
+    ) -> UpstreamResponse:
         """Send `body` and the unread rest of the client's body, as they are."""
-        request = exchange.request
-        status = await exchange.send_request(headers, body)
+        request = relay.request
+        response = await relay.send_request(headers, body)
+        status = response.status
         self._count_response(request, dialect, status)
         is_dry_run_skip = self._settings.dry_run and dialect is not None
         if status >= 400 or is_dry_run_skip or self._config.is_verbose:
             self._access_logger.log_passthrough(status, request.method, request.path)
+        return response
 
     async def forward_conversation(
-        self, exchange: Exchange, headers: Headers, dialect: Dialect
-    ) -> None:
+        self, relay: Relay, headers: Headers, dialect: Dialect
+    ) -> UpstreamResponse:
         """Read the client's body, rewrite it and send it."""
-        request = exchange.request
+        request = relay.request
         settings = self._settings
         max_size = settings.max_body_size
         if (request.content_length or 0) > max_size and not settings.dry_run:
             raise BodyTooLargeError(max_size)
-        body = await exchange.read_body(max_size)
+        body = await relay.read_body(max_size)
 
         path, _, query = request.raw_path.partition("?")
         endpoint_url, probe_url = _get_urls(self._config.upstream, path, dialect.api)
@@ -84,8 +86,7 @@ class Forwarder:
             body, dialect, encoding=encoding, backend=backend
         )
         if processed is None:
-            await self.forward_unchanged(exchange, headers, dialect, body)
-            return
+            return await self.forward_unchanged(relay, headers, dialect, body)
 
         retry_handler = None
         if not settings.dry_run:
@@ -96,21 +97,23 @@ class Forwarder:
             )
         try:
             while True:
-                status = await _send_body(exchange, headers, body, processed)
+                response = await _send_body(relay, headers, body, processed)
+                status = response.status
                 is_rejected = status >= 400
-                if not (retry_handler and await exchange.detect_rejection()):
+                if not (retry_handler and await response.detect_rejection()):
                     break
                 is_rejected = True
-                exchange.timeout.restart_timer(None)  # a search has its own timeouts
                 policy = await retry_handler.learn_policy()
                 if policy is None:
                     break
+                await response.aclose()
                 processed = self._rewrite_again(processed, policy)
         finally:
             if processed.result:
                 self._metrics.count_rewrite(processed.result)
         self._count_response(request, dialect, status)
         await self._report_response(processed, status, is_rejected=is_rejected)
+        return response
 
     def invalidate_policies(
         self, request: web.BaseRequest, dialect: Dialect | None
@@ -162,15 +165,15 @@ class Forwarder:
 
 
 async def _send_body(
-    exchange: Exchange, headers: Headers, body: bytes, processed: ProcessedRequest
-) -> int:
+    relay: Relay, headers: Headers, body: bytes, processed: ProcessedRequest
+) -> UpstreamResponse:
     """Send the rewritten body if there is one, and otherwise `body`."""
     if processed.body is not None:
         body = processed.body
         headers = headers.copy()
         for name in BODY_HEADERS:
             headers.popall(name, None)
-    return await exchange.send_request(headers, body)
+    return await relay.send_request(headers, body)
 
 
 @lru_cache(maxsize=64)

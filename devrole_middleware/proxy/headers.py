@@ -4,8 +4,7 @@ from aiohttp import ClientResponse, hdrs
 from multidict import CIMultiDict, CIMultiDictProxy, istr
 from yarl import URL
 
-from ..errors import RequestError
-from .upstream import Upstream
+from .upstream import Upstream, UpstreamError
 
 type Headers = CIMultiDict[str]
 
@@ -20,13 +19,6 @@ _HOP_BY_HOP_HEADERS = (
     hdrs.TRANSFER_ENCODING,
     hdrs.UPGRADE,
 )
-
-
-class UpstreamError(RequestError):
-    """The upstream gave no usable response.
-
-    The message never quotes an aiohttp error, which may contain the URL and a key.
-    """
 
 
 def remove_hop_by_hop_headers(headers: CIMultiDictProxy[str]) -> Headers:

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterable, AsyncIterator
 from contextlib import suppress
+from enum import Enum, auto
 from functools import lru_cache
 
 import aiohttp
@@ -11,35 +12,130 @@ from aiohttp import hdrs, web
 from ..errors import RequestError
 from ..fitting.learning.rejections import FIRST_EVENT_TIMEOUT_SECONDS, detect_rejection
 from .client import pause_tls_reading, send_verbatim_request
-from .headers import Headers, UpstreamError, build_response_headers
-from .timeouts import IdleTimeout, Peer
-from .upstream import Upstream
+from .headers import Headers, build_response_headers
+from .upstream import Upstream, UpstreamError
 
-# A larger body is sent in slices, each of which restarts the idle timeout.
+_MIN_CLIENT_TIMEOUT_SECONDS = 600.0
+# The timer runs this much longer, so that most chunks need not reschedule it.
+_TIMER_SLACK_FRACTION = 0.01
+# A larger request body is sent in slices, each of which restarts the idle timeout.
 _SLICE_BYTES = 1 << 20
+# A transport with an empty buffer accepts this much without waiting for its peer.
+_MAX_NONBLOCKING_WRITE_BYTES = 16 << 10
 
 _build_url = lru_cache(maxsize=64)(Upstream.build_url)
 
 
-class Exchange:
-    """Reads one client request, forwards it, and relays the response.
+class Peer(Enum):
+    CLIENT = auto()
+    UPSTREAM = auto()
+
+
+class IdleTimeout:
+    """An `asyncio.timeout` that restarts each time the request waits for a peer.
+
+    `timeout_seconds` applies to the upstream. A client gets at least ten minutes
+    until shutdown starts, so a short `--timeout` does not fail a slow upload.
+
+    Attributes:
+        scope: The context manager that raises TimeoutError.
+        peer: The peer that the request is waiting for. None suspends the timeout.
+    """
+
+    def __init__(self, timeout_seconds: float) -> None:
+        self.scope = asyncio.timeout(None)
+        self.peer: Peer | None = None
+        self._upstream_seconds = timeout_seconds
+        self._client_seconds = max(timeout_seconds, _MIN_CLIENT_TIMEOUT_SECONDS)
+        self._loop = asyncio.get_running_loop()
+        self._deadline = 0.0
+        self._is_closed = False
+
+    def restart_timer(self, peer: Peer | None) -> None:
+        """Start waiting for `peer`, or suspend the timeout if it is None."""
+        deadline = None
+        if peer is not None:
+            seconds = self._upstream_seconds
+            if peer is Peer.CLIENT:
+                seconds = self._client_seconds
+            deadline = self._loop.time() + seconds
+            if peer is self.peer and deadline < self._deadline:
+                return
+            deadline += seconds * _TIMER_SLACK_FRACTION
+            self._deadline = deadline
+        # An upload runs in a task of aiohttp's, which may outlive the scope.
+        if not (self._is_closed or self.scope.expired()):
+            self.peer = peer
+            self.scope.reschedule(deadline)
+
+    def start_shutdown(self) -> None:
+        """Shorten the client's timeout to the upstream's."""
+        self._client_seconds = self._upstream_seconds
+        self._deadline = 0.0
+        if self.peer is Peer.CLIENT:
+            self.restart_timer(Peer.CLIENT)
+
+    def close(self) -> None:
+        self._is_closed = True
+
+
+class UpstreamResponse:
+    """A response whose headers have arrived, and that the client has not seen.
+
+    Attributes:
+        prefix: The start of the body, which `detect_rejection` has read from `source`.
+    """
+
+    def __init__(self, source: aiohttp.ClientResponse, timeout: IdleTimeout) -> None:
+        self.source = source
+        self.status = source.status
+        self.prefix = b""
+        self._timeout = timeout
+
+    async def detect_rejection(self) -> bool:
+        """Read enough of the body to return whether the response is a rejection.
+
+        A 200 whose first event takes over FIRST_EVENT_TIMEOUT_SECONDS is accepted. A
+        rejection suspends the idle timeout, because a search has its own timeouts.
+        """
+        content = self.source.content
+        self.prefix += content.read_nowait()
+        is_rejection = self._classify_prefix()
+        if is_rejection is None:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(FIRST_EVENT_TIMEOUT_SECONDS):
+                    while is_rejection is None:
+                        self._timeout.restart_timer(Peer.UPSTREAM)
+                        self.prefix += await content.readany()
+                        is_rejection = self._classify_prefix()
+        if is_rejection:
+            self._timeout.restart_timer(None)
+        return bool(is_rejection)
+
+    async def aclose(self) -> None:
+        """Discard the response. `Relay.close` does that for any that is left open."""
+        self.source.close()
+
+    def _classify_prefix(self) -> bool | None:
+        """Return whether `prefix` shows a rejection, or None if it is too short."""
+        headers = self.source.headers
+        return detect_rejection(
+            self.status,
+            headers.get(hdrs.CONTENT_TYPE, ""),
+            self.prefix,
+            is_complete=self.source.content.at_eof(),
+            content_encoding=headers.get(hdrs.CONTENT_ENCODING, ""),
+        )
+
+
+class Relay:
+    """Reads one client request, forwards it, and relays one response.
 
     The caller must enter `timeout.scope` around the I/O, and call `close` after it.
 
     Attributes:
         client_response: The response, once its headers were sent to the client.
     """
-
-    __slots__ = (
-        "_expects_continue",
-        "_held_bytes",
-        "_session",
-        "_upstream",
-        "_upstream_response",
-        "client_response",
-        "request",
-        "timeout",
-    )
 
     def __init__(
         self,
@@ -52,10 +148,9 @@ class Exchange:
         self.timeout = IdleTimeout(idle_timeout_seconds)
         self.client_response: web.StreamResponse | None = None
         self._expects_continue = hdrs.EXPECT in request.headers
-        self._held_bytes = b""  # read from the upstream, but not yet relayed
         self._session = session
         self._upstream = upstream
-        self._upstream_response: aiohttp.ClientResponse | None = None
+        self._upstream_responses: list[aiohttp.ClientResponse] = []
 
     async def read_body(self, max_size: int) -> bytes:
         """Read the client's body, stopping after the chunk that exceeds `max_size`."""
@@ -78,13 +173,12 @@ class Exchange:
             self.timeout.restart_timer(None)
         return b"".join(chunks)
 
-    async def send_request(self, headers: Headers, body: bytes) -> int:
-        """Send `body`, then any unread part of the client's body; return the status.
+    async def send_request(self, headers: Headers, body: bytes) -> UpstreamResponse:
+        """Send `body`, then any unread part of the client's body, to the upstream.
 
-        A second call discards the previous response.
+        The responses of earlier calls stay open.
         """
         self._send_continue()
-        self._discard_response()
         request = self.request
         is_body_complete = request.content.at_eof()
         if is_body_complete and request.body_exists:
@@ -98,61 +192,47 @@ class Exchange:
         response = await send_verbatim_request(
             self._session, request.method, url, headers, data
         )
-        self._upstream_response = response
+        self._upstream_responses.append(response)
         if not 200 <= response.status < 600:
             message = f"The upstream sent the invalid status {response.status}."
             raise UpstreamError(502, "upstream_failed", message)
-        return response.status
+        return UpstreamResponse(response, self.timeout)
 
-    async def detect_rejection(self) -> bool:
-        """Return whether the response is a rejection, holding back what is read.
-
-        A 200 whose first event takes over FIRST_EVENT_TIMEOUT_SECONDS is accepted.
-        """
-        response = self._upstream_response
-        assert response is not None
-        self._held_bytes = response.content.read_nowait()
-        is_rejection = _classify_response(response, self._held_bytes)
-        if is_rejection is None:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(FIRST_EVENT_TIMEOUT_SECONDS):
-                    while is_rejection is None:
-                        self.timeout.restart_timer(Peer.UPSTREAM)
-                        self._held_bytes += await response.content.readany()
-                        is_rejection = _classify_response(response, self._held_bytes)
-        return bool(is_rejection)
-
-    async def relay_response(
-        self, *, reject_external_redirect: bool
+    async def send_response(
+        self, response: UpstreamResponse, *, reject_external_redirect: bool
     ) -> web.StreamResponse:
-        """Pass the upstream's response to the client, chunk by chunk."""
-        response = self._upstream_response
-        assert response is not None
+        """Pass `response` to the client, chunk by chunk.
+
+        Args:
+            reject_external_redirect: Raise UpstreamError for a redirect that would
+                make the client bypass the proxy.
+        """
         status = response.status
+        source = response.source
         headers = build_response_headers(
-            response, self._upstream, reject_external_redirect=reject_external_redirect
+            source, self._upstream, reject_external_redirect=reject_external_redirect
         )
         if self._upstream.query and 300 <= status < 400 and hdrs.LOCATION in headers:
             # The body of a redirect repeats the URL, whose query may contain a key.
             headers.popall(hdrs.CONTENT_LENGTH, None)
             headers.popall(hdrs.CONTENT_ENCODING, None)
             return web.Response(status=status, headers=headers)
-        if response.content.is_eof() and hdrs.CONTENT_LENGTH in headers:
-            body = self._held_bytes + response.content.read_nowait()
+        if source.content.is_eof() and hdrs.CONTENT_LENGTH in headers:
+            body = response.prefix + source.content.read_nowait()
             return web.Response(status=status, headers=headers, body=body)
 
         self.client_response = web.StreamResponse(status=status, headers=headers)
-        writer = await self.client_response.prepare(self.request)
-        assert writer is not None
-        chunk = self._held_bytes
+        await self.client_response.prepare(self.request)
+        chunk = response.prefix
         while True:
-            await writer.write(chunk, drain=False)  # type: ignore[call-arg]
-            if self.request.protocol.writing_paused:
+            if self._may_write_block(chunk):
                 self.timeout.restart_timer(Peer.CLIENT)
-                with pause_tls_reading(response):
-                    await writer.drain()
+                with pause_tls_reading(source):
+                    await self.client_response.write(chunk)
+            else:
+                await self.client_response.write(chunk)
             self.timeout.restart_timer(Peer.UPSTREAM)
-            chunk = await response.content.readany()
+            chunk = await source.content.readany()
             if not chunk:
                 return self.client_response
 
@@ -176,14 +256,17 @@ class Exchange:
         return UpstreamError(502, "upstream_failed", message)
 
     def close(self) -> None:
+        """Stop the timeout, and disconnect each incomplete upstream response."""
         self.timeout.close()
-        self._discard_response()
+        for response in self._upstream_responses:
+            response.close()
 
-    def _discard_response(self) -> None:
-        self._held_bytes = b""
-        if self._upstream_response is not None:
-            self._upstream_response.close()
-            self._upstream_response = None
+    def _may_write_block(self, chunk: bytes) -> bool:
+        """Return whether writing `chunk` may have to wait for the client to read."""
+        transport = self.request.transport
+        if transport is not None and transport.get_write_buffer_size():
+            return True
+        return len(chunk) > _MAX_NONBLOCKING_WRITE_BYTES
 
     def _send_continue(self) -> None:
         """Answer `Expect: 100-continue`, once."""
@@ -206,13 +289,3 @@ class Exchange:
             yield chunk
             self.timeout.restart_timer(Peer.CLIENT)
         self.timeout.restart_timer(Peer.UPSTREAM)
-
-
-def _classify_response(response: aiohttp.ClientResponse, prefix: bytes) -> bool | None:
-    return detect_rejection(
-        response.status,
-        response.headers.get(hdrs.CONTENT_TYPE, ""),
-        prefix,
-        is_complete=response.content.at_eof(),
-        content_encoding=response.headers.get(hdrs.CONTENT_ENCODING, ""),
-    )

@@ -7,7 +7,7 @@ from yarl import URL
 
 from ..conversion import CONVERTERS
 from ..core.dialects import DIALECTS
-from ..errors import ConfigError
+from ..errors import ConfigError, RequestError
 from ..network import find_forward_proxy, is_http_url, parse_upstream_url
 
 _ENDPOINTS = sorted(
@@ -26,6 +26,13 @@ _FIXED_ENDPOINTS = tuple(
 )
 _VERSION_SEGMENT_PATTERN = re.compile(r"/(v\d\w*|deployments|backend-api/codex)(/|$)")
 _OLLAMA_PORT = 11434
+
+
+class UpstreamError(RequestError):
+    """The upstream gave no usable response.
+
+    The message never quotes an aiohttp error, which may contain the URL and a key.
+    """
 
 
 class Upstream:
