@@ -1,9 +1,12 @@
 """The changes that a proxy must make to headers."""
 
+import re
+
 from aiohttp import ClientResponse, hdrs
 from multidict import CIMultiDict, CIMultiDictProxy, istr
 from yarl import URL
 
+from ..conversion import CONVERTERS
 from .upstream import Upstream, UpstreamError
 
 type Headers = CIMultiDict[str]
@@ -19,18 +22,38 @@ _HOP_BY_HOP_HEADERS = (
     hdrs.TRANSFER_ENCODING,
     hdrs.UPGRADE,
 )
+_CREDENTIAL_HEADER_PATTERN = re.compile(
+    r"auth|(?<!idempotency-)key|token|secret|cookie"
+    r"|^openai-(organization|project)$|^chatgpt-account-id$",
+    re.IGNORECASE,
+)
 
 
-def remove_hop_by_hop_headers(headers: CIMultiDictProxy[str]) -> Headers:
-    """Return a copy of `headers` without those that apply to one connection."""
-    copy = headers.copy()
-    for name in _HOP_BY_HOP_HEADERS:
-        if name in copy:
-            del copy[name]
-    for options in headers.getall(hdrs.CONNECTION, ()):
-        for option in options.split(","):
-            copy.popall(option.strip(), None)
-    return copy
+def build_request_headers(
+    client_headers: CIMultiDictProxy[str],
+    *,
+    via_header: str,
+    api_key: str | None,
+    api: str,
+) -> Headers:
+    """Return the upstream's headers for a request that has `client_headers`.
+
+    Args:
+        api_key: Replaces the client's credentials, in the format of `api`. The empty
+            string only removes them, and None forwards them.
+    """
+    headers = _remove_hop_by_hop_headers(client_headers)
+    headers.popall(hdrs.HOST, None)
+    headers.popall(hdrs.EXPECT, None)
+    headers.add(hdrs.VIA, via_header)
+    if api_key is not None:
+        for name in client_headers:
+            if _CREDENTIAL_HEADER_PATTERN.search(name):
+                headers.popall(name, None)
+    if api_key:
+        for name, value in CONVERTERS[api].build_auth_headers(api_key).items():
+            headers.setdefault(name, value)  # keeps the client's anthropic-version
+    return headers
 
 
 def build_response_headers(
@@ -45,7 +68,7 @@ def build_response_headers(
         reject_external_redirect: Raise UpstreamError for a redirect that would make
             the client bypass the proxy.
     """
-    headers = remove_hop_by_hop_headers(response.headers)
+    headers = _remove_hop_by_hop_headers(response.headers)
     for name in (hdrs.LOCATION, hdrs.CONTENT_LOCATION):
         if name not in headers:
             continue
@@ -66,3 +89,14 @@ def build_response_headers(
             raise UpstreamError(502, "upstream_redirects", message)
         headers[name] = proxy_path or str(url)
     return headers
+
+
+def _remove_hop_by_hop_headers(headers: CIMultiDictProxy[str]) -> Headers:
+    """Return a copy of `headers` without those that apply to one connection."""
+    copy = headers.copy()
+    for name in _HOP_BY_HOP_HEADERS:
+        copy.popall(name, None)
+    for options in headers.getall(hdrs.CONNECTION, ()):
+        for option in options.split(","):
+            copy.popall(option.strip(), None)
+    return copy

@@ -4,8 +4,10 @@ import secrets
 from collections.abc import Collection
 from fnmatch import fnmatchcase
 from functools import lru_cache
+from hmac import compare_digest
 
 from aiohttp import hdrs, web
+from multidict import CIMultiDictProxy
 
 from ..errors import RequestError
 from ..network import is_loopback_hostname
@@ -26,7 +28,8 @@ class RequestValidator:
 
     def __init__(self, allowed_hosts: Collection[str] = ()) -> None:
         self.via_header = f"1.1 devrole-{secrets.token_hex(6)}"
-        self._host_globs = (*_CONTAINER_HOSTNAMES, *map(_normalize_host, allowed_hosts))
+        allowed_globs = [_normalize_host(host) for host in allowed_hosts]
+        self._host_globs = (*_CONTAINER_HOSTNAMES, *allowed_globs)
 
     def validate_request(self, request: web.BaseRequest) -> None:
         """Raise RequestError if `request` must not be forwarded."""
@@ -46,6 +49,16 @@ class RequestValidator:
             raise RequestError(426, "no_websocket", "This proxy relays HTTP only.")
         if not request.raw_path.startswith("/"):
             raise RequestError(400, "invalid_path", "The path must start with '/'.")
+
+
+def authenticate_client(headers: CIMultiDictProxy[str], api_key: str) -> None:
+    """Raise RequestError unless `api_key` is the bearer token or the `x-api-key`."""
+    bearer_token = headers.get(hdrs.AUTHORIZATION, "").partition(" ")[2]
+    for candidate in (bearer_token, headers.get("x-api-key", "")):
+        if compare_digest(candidate.encode(errors="replace"), api_key.encode()):
+            return
+    message = "The request does not contain the API key of this proxy."
+    raise RequestError(401, "invalid_api_key", message)
 
 
 def _normalize_host(host: str) -> str:

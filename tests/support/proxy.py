@@ -10,8 +10,7 @@ from aiohttp import web
 
 from devrole_middleware.cli.flags import build_proxy_config
 from devrole_middleware.cli.serve import serve
-from devrole_middleware.proxy.app import Proxy
-from devrole_middleware.proxy.server import open_listeners, open_proxy
+from devrole_middleware.proxy.server import Proxy, open_listeners, open_proxy
 
 from .conversations import PATHS, build_request, encode_json
 
