@@ -1,4 +1,4 @@
-"""Log lines about requests. None contains prompt text or a key."""
+"""The proxy's log lines about requests, which never contain prompt text or a key."""
 
 import logging
 import re
@@ -32,7 +32,7 @@ _PATTERN_BY_LIMITATION = {
 
 
 class AccessLogger:
-    """Logs the responses of `upstream`.
+    """Logs each response of `upstream` that it is given, with advice for rejections.
 
     Args:
         dry_run: The original requests are forwarded, not the rewritten ones.
@@ -54,13 +54,15 @@ class AccessLogger:
         """Log the role sequences of `processed`, and advice if it was rejected.
 
         Args:
-            is_rejected: Also true for a 200 whose body or first event is an error.
+            is_rejected: `status` is an error, or the body or first event of a 200 is.
+            record_path: The file in which the request was saved, if any.
         """
         request = processed.request
         model = request.model[:_MAX_MODEL_NAME_LENGTH]
         api = request.dialect.api
         policy = processed.resolution.policy
-        roles_before = roles_after = format_role_sequence(request)
+        roles_before = format_role_sequence(request)
+        roles_after = roles_before
         if processed.result:
             roles_after = _format_rewritten_roles(processed.result)
 
@@ -104,7 +106,8 @@ class AccessLogger:
             return
         converter = CONVERTERS[request.dialect.api]
         tool_types = converter.find_non_function_tool_types(request.body)
-        if new_tool_types := tool_types - self._logged_tool_types:
+        new_tool_types = tool_types - self._logged_tool_types
+        if new_tool_types:
             self._logged_tool_types |= new_tool_types
             logger.warning(
                 "A request has %s tools, which %s ignores: "
@@ -135,10 +138,9 @@ class AccessLogger:
         if self._upstream.query:
             url += "?QUERY"
         command = format_check_command(url, request.model, api)
-        return [
-            *(f"Try {remedy}" for remedy in remedies),
-            f"To test the backend, run: {command}",
-        ]
+        advice = [f"Try {remedy}" for remedy in remedies]
+        advice.append(f"To test the backend, run: {command}")
+        return advice
 
 
 def _format_rewritten_roles(result: RewriteResult) -> str:
@@ -151,4 +153,6 @@ def _format_rewritten_roles(result: RewriteResult) -> str:
 def _describe_response(status: int, *, is_rejected: bool) -> str:
     if not is_rejected:
         return f"Accepted with {status}"
-    return "Rejected in a 200 response" if status == 200 else f"Rejected with {status}"
+    if status == 200:
+        return "Rejected in a 200 response"
+    return f"Rejected with {status}"

@@ -33,7 +33,7 @@ _AUTOMATIC_HEADERS = (
 _TLS_READ_BUFFER_BYTES = 8 << 20
 
 
-class _UpstreamResponse(aiohttp.ClientResponse):
+class _PooledResponse(aiohttp.ClientResponse):
     """A response that leaves its connection in the pool only if reuse is safe.
 
     It aborts a connection, because closing waits for the upstream to read the rest of
@@ -87,7 +87,7 @@ def open_client_session(upstream: Upstream) -> aiohttp.ClientSession:
         proxy=upstream.forward_proxy_url,
         timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_TIMEOUT_SECONDS),
         cookie_jar=aiohttp.DummyCookieJar(),
-        response_class=_UpstreamResponse,
+        response_class=_PooledResponse,
         max_field_size=_MAX_HEADER_BYTES,
     )
 
@@ -131,8 +131,10 @@ def pause_tls_reading(response: aiohttp.ClientResponse) -> Iterator[None]:
     transport can report the close together with the last data, and aiohttp then
     discards whatever its paused parser has not reached.
     """
-    transport = response.connection and response.connection.transport
-    if response.url.scheme != "https" or not transport or transport.is_closing():
+    transport = None
+    if response.url.scheme == "https" and response.connection:
+        transport = response.connection.transport
+    if transport is None or transport.is_closing():
         yield
         return
     # uvloop discards the ciphertext in a paused transport's buffer when it reads a FIN.

@@ -42,7 +42,8 @@ class _TextFormatter(logging.Formatter):
     @override
     def format(self, record: logging.LogRecord) -> str:
         line = f"{_format_time(record)} {record.levelname} {record.getMessage()}"
-        if stack_trace := _format_stack_trace(record):
+        stack_trace = _format_stack_trace(record)
+        if stack_trace:
             return f"{line}\n{stack_trace}"
         return line
 
@@ -58,7 +59,8 @@ class _JSONFormatter(logging.Formatter):
             "message": record.getMessage(),
             **getattr(record, "fields", {}),
         }
-        if stack_trace := _format_stack_trace(record):
+        stack_trace = _format_stack_trace(record)
+        if stack_trace:
             entry["traceback"] = stack_trace
         return json.dumps(entry)
 

@@ -1,12 +1,11 @@
 """Prometheus metrics. No label contains a value that a client chose."""
 
 import os
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.multiprocess import MultiProcessCollector
+from prometheus_client.samples import Sample
 
 from ..fitting.learning.learner import LearningEvent
 from ..request.rewriting import RewriteResult
@@ -35,6 +34,8 @@ class RequestCounts:
 
 
 class Metrics:
+    """The counters of one worker."""
+
     def __init__(self) -> None:
         self._registry = CollectorRegistry()
         self._requests = self._create_counter(
@@ -50,7 +51,7 @@ class Metrics:
             "upstream_failures", "Upstream connection failures and timeouts.", "status"
         )
         self._learning_counters = {
-            event: Counter(f"devrole_{name}", description, registry=self._registry)
+            event: self._create_counter(name, description)
             for event, (name, description) in _COUNTER_BY_LEARNING_EVENT.items()
         }
         self._rejections_in_body = 0
@@ -62,17 +63,18 @@ class Metrics:
         )
 
     def count_request(self, api: str, status: int) -> None:
-        self._requests(api, status).inc()
+        self._requests.labels(api, status).inc()
 
     def count_rewrite(self, result: RewriteResult) -> None:
-        self._rewrites(result.request.dialect.api, result.policy.placement).inc()
+        api = result.request.dialect.api
+        self._rewrites.labels(api, result.policy.placement).inc()
         self._rewrite_seconds.observe(result.seconds)
         for action, count in result.count_actions().items():
             if count and action != "removed":
-                self._instructions(action).inc(count)
+                self._instructions.labels(action).inc(count)
 
     def count_failure(self, status: int) -> None:
-        self._failures(status).inc()
+        self._failures.labels(status).inc()
 
     def count_learning_event(self, event: LearningEvent) -> None:
         self._learning_counters[event].inc()
@@ -82,17 +84,19 @@ class Metrics:
         self._rejections_in_body += 1
 
     def get_counts(self) -> RequestCounts:
-        responses = [
-            (int(labels["status"]), count)
-            for labels, count in self._list_samples("requests")
-            if labels["api"] != "other"
-        ]
-        error_count = sum(count for status, count in responses if status >= 400)
+        request_count = 0
+        rejected_count = self._rejections_in_body
+        for sample in _list_totals(self._requests):
+            if sample.labels["api"] == "other":
+                continue
+            request_count += int(sample.value)
+            if int(sample.labels["status"]) >= 400:
+                rejected_count += int(sample.value)
         return RequestCounts(
-            request_count=sum(count for _, count in responses),
-            rewritten_count=self._sum_samples("rewrites"),
-            rejected_count=error_count + self._rejections_in_body,
-            upstream_failure_count=self._sum_samples("upstream_failures"),
+            request_count=request_count,
+            rewritten_count=_sum_totals(self._rewrites),
+            rejected_count=rejected_count,
+            upstream_failure_count=_sum_totals(self._failures),
         )
 
     def format_exposition(self) -> bytes:
@@ -103,22 +107,15 @@ class Metrics:
         MultiProcessCollector(registry)  # type: ignore[no-untyped-call]
         return generate_latest(registry)
 
-    def _create_counter(
-        self, name: str, description: str, *label_names: str
-    ) -> Callable[..., Counter]:
-        """Register a counter, and return a function from label values to its child."""
-        counter = Counter(
-            f"devrole_{name}", description, label_names, registry=self._registry
-        )
-        return cache(counter.labels)  # `labels` costs more than `inc`
+    def _create_counter(self, name: str, description: str, *labels: str) -> Counter:
+        return Counter(f"devrole_{name}", description, labels, registry=self._registry)
 
-    def _list_samples(self, name: str) -> list[tuple[dict[str, str], int]]:
-        return [
-            (sample.labels, int(sample.value))
-            for metric in self._registry.collect()
-            for sample in metric.samples
-            if sample.name == f"devrole_{name}_total"
-        ]
 
-    def _sum_samples(self, name: str) -> int:
-        return sum(count for _, count in self._list_samples(name))
+def _list_totals(counter: Counter) -> list[Sample]:
+    """Return the total of `counter` for each combination of label values."""
+    [metric] = counter.collect()
+    return [sample for sample in metric.samples if sample.name.endswith("_total")]
+
+
+def _sum_totals(counter: Counter) -> int:
+    return sum(int(sample.value) for sample in _list_totals(counter))

@@ -85,11 +85,10 @@ def _redact_body(body: bytes | memoryview) -> bytes:
 
 def _redact_fields(fields: dict[str, Any]) -> dict[str, Any]:
     for name, value in fields.items():
+        # An object with a `type` is the JSON Schema of a tool parameter.
+        is_plain_object = isinstance(value, dict) and "type" not in value
         if isinstance(value, str) and _CREDENTIAL_FIELD_PATTERN.search(name):
             fields[name] = _REDACTED_VALUE
-        # With a `type`, it is the JSON Schema of a tool parameter.
-        elif (
-            isinstance(value, dict) and name.endswith("headers") and "type" not in value
-        ):
+        elif is_plain_object and name.endswith("headers"):
             fields[name] = dict.fromkeys(value, _REDACTED_VALUE)
     return fields

@@ -10,9 +10,8 @@ from ..core.dialects import DIALECTS
 from ..errors import ConfigError, RequestError
 from ..network import find_forward_proxy, is_http_url, parse_upstream_url
 
-_ENDPOINTS = sorted(
-    {dialect.endpoint for dialect in DIALECTS.values()}, key=len, reverse=True
-)
+_ENDPOINTS = [dialect.endpoint for dialect in DIALECTS.values()]
+_ENDPOINTS.sort(key=len, reverse=True)
 # OpenAI's endpoints are also served without /v1, under a base with its own version.
 _UNVERSIONED_ENDPOINTS = tuple(
     dialect.endpoint.removeprefix("/v1")
@@ -79,9 +78,8 @@ class Upstream:
         self._root_path = base_path.removesuffix("/v1")
         self._ends_with_v1 = base_path != self._root_path
         # For example /v1beta/openai or /api/paas/v4, which replace /v1.
-        self._has_version_segment = not self._ends_with_v1 and bool(
-            _VERSION_SEGMENT_PATTERN.search(base_path)
-        )
+        has_version_segment = bool(_VERSION_SEGMENT_PATTERN.search(base_path))
+        self._replaces_v1 = has_version_segment and not self._ends_with_v1
 
     def get_endpoint_url(self, api: str) -> str:
         """Return the URL of the generation endpoint of `api`, without the query."""
@@ -93,7 +91,7 @@ class Upstream:
         Neither is normalised, and no `path` can change the host.
         """
         if (
-            self._has_version_segment
+            self._replaces_v1
             and path.startswith("/v1/")
             and not path.startswith(_FIXED_ENDPOINTS)
         ):
@@ -115,11 +113,11 @@ class Upstream:
         another parameter.
         """
         private_pairs = [unquote(pair) for pair in self.query.split("&") if pair]
-        public_pairs = [
-            pair
-            for pair in url.raw_query_string.split("&")
-            if not any(private in unquote(unquote(pair)) for private in private_pairs)
-        ]
+        public_pairs = []
+        for pair in url.raw_query_string.split("&"):
+            decoded_pair = unquote(unquote(pair))
+            if not any(private_pair in decoded_pair for private_pair in private_pairs):
+                public_pairs.append(pair)
         return URL.build(
             scheme=url.scheme,
             authority=url.raw_authority,
@@ -132,11 +130,8 @@ class Upstream:
     def map_to_proxy_path(self, url: URL) -> str | None:
         """Return the proxy's path and query that reach `url`, or None if none does."""
         origin = self.origin
-        if (url.scheme, url.host, url.port) != (
-            origin.scheme,
-            origin.host,
-            origin.port,
-        ):
+        is_same_address = url.host == origin.host and url.port == origin.port
+        if url.scheme != origin.scheme or not is_same_address:
             return None
         relative_path = url.raw_path.removeprefix(self._root_path)
         for path in (f"/v1{relative_path}", relative_path):
@@ -148,6 +143,7 @@ class Upstream:
 
 
 def join_queries(*queries: str) -> str:
+    """Join the `queries` that are not empty into one query string."""
     return "&".join(query for query in queries if query)
 
 

@@ -55,9 +55,8 @@ def _supervise_workers(
     for signal_number in _SHUTDOWN_SIGNALS:
         signal.signal(signal_number, handle_signal)
     if sys.platform != "win32":
-        multiprocessing.set_forkserver_preload(
-            [__name__]
-        )  # import once, not per worker
+        # The fork server imports the package once, for all workers.
+        multiprocessing.set_forkserver_preload([__name__])
     while workers or not is_shutting_down:
         while len(workers) < worker_count and not is_shutting_down:
             worker = multiprocessing.Process(
@@ -72,7 +71,8 @@ def _supervise_workers(
             for listening_socket in sockets:
                 listening_socket.close()
         wait([worker.sentinel for worker in workers], _POLL_INTERVAL_SECONDS)
-        for worker in [worker for worker in workers if not worker.is_alive()]:
+        exited_workers = [worker for worker in workers if not worker.is_alive()]
+        for worker in exited_workers:
             workers.remove(worker)
             if not is_shutting_down:
                 logger.error("Worker %d exited with %d", worker.pid, worker.exitcode)
