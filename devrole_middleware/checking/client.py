@@ -70,7 +70,9 @@ class ProviderClient:
         model: str,
     ) -> None:
         variable_name = find_key_variable(upstream, dialect)
-        self._api_key = os.environ[variable_name].strip() if variable_name else ""
+        self._api_key = ""
+        if variable_name:
+            self._api_key = os.environ[variable_name].strip()
         if not (self._api_key.isascii() and self._api_key.isprintable()):
             raise CheckError(
                 f"{variable_name} must contain only printable ASCII characters"
@@ -89,7 +91,10 @@ class ProviderClient:
         return Backend(url, sender, self._headers.items())
 
     def redact_key(self, text: str) -> str:
-        return text.replace(self._api_key, "<key>") if self._api_key else text
+        """Replace the API key in `text`, which may quote the provider."""
+        if not self._api_key:
+            return text
+        return text.replace(self._api_key, "<key>")
 
     async def send_request(
         self, request: Json, max_tokens: int
@@ -102,7 +107,8 @@ class ProviderClient:
         body = {"model": self.model} | set_output_limit(request, self.api, max_tokens)
         if self._requires_max_completion_tokens:
             body["max_completion_tokens"] = body.pop("max_tokens")
-        response = self._parse_response(*await self._post_with_retries(body))
+        status, response_body = await self._post_with_retries(body)
+        response = self._parse_response(status, response_body)
         if isinstance(response, Completion):
             return response
         if "max_tokens" in body and "max_completion_tokens" in response.message:
@@ -124,7 +130,7 @@ class ProviderClient:
             raise CheckError(str(error)) from None
 
     async def _post_with_retries(self, request: Json) -> tuple[int, bytes]:
-        """Return the status and the body. A 500 is returned only if it repeats."""
+        """Post `request`; return the status and body. A single 500 is retried."""
         had_server_error = False
         for attempt in range(1, _MAX_ATTEMPT_COUNT + 1):
             status, body, retry_after = await self._post_request(request)
@@ -169,4 +175,6 @@ def _parse_retry_after(value: str, *, default: float) -> float:
     if value.replace(".", "", 1).isdecimal():
         return float(value)
     date = parsedate_tz(value)
-    return max(0.0, mktime_tz(date) - time.time()) if date else default
+    if date is None:
+        return default
+    return max(0.0, mktime_tz(date) - time.time())

@@ -8,9 +8,8 @@ from dataclasses import asdict
 import click
 from msgspec import json
 
-from ..checking.acceptance import CheckResults, Section, run_checks
+from ..checking.acceptance import UNKNOWN, CheckResults, Section, Verdict, run_checks
 from ..checking.client import CheckError, ProviderClient, find_key_variable
-from ..checking.verdicts import UNKNOWN, Verdict
 from ..core.dialects import DIALECTS
 from ..fitting.backend import ProbeError
 from ..fitting.learning.advice import format_config_entry, format_policy_flags
