@@ -1,18 +1,12 @@
 """HTTP framing, connection reuse and TLS towards the upstream."""
 
 import asyncio
-import gzip
 import ssl
 from contextlib import closing, suppress
 
 import aiohttp
 import pytest
 import trustme
-from aiohttp import web
-
-from devrole_middleware.fitting.backend import HTTPRequest
-from devrole_middleware.proxy.client import create_probe_sender, open_client_session
-from devrole_middleware.proxy.upstream import Upstream
 
 from ..support.processes import run_proxy
 from ..support.proxy import (
@@ -142,22 +136,6 @@ async def test_chunked_upload_arrives_whole(start_servers, path):
     proxy, upstream = await start_servers()
     await proxy.post_body(generate_chunks(), path)
     assert [request.body for request in upstream.requests] == [b"not JSON"]
-
-
-async def test_probe_response_is_decompressed():
-    async def send_response(request):
-        headers = {"Content-Encoding": "gzip", "Server": "mock"}
-        return web.Response(body=gzip.compress(b"{}"), headers=headers)
-
-    async with run_upstream(send_response) as server:
-        upstream = Upstream(server.url)
-        async with open_client_session(upstream) as session:
-            sender = create_probe_sender(session, upstream)
-            assert await sender.send_request(HTTPRequest("GET", server.url)) == (
-                200,
-                b"{}",
-                "mock",
-            )
 
 
 @pytest.fixture

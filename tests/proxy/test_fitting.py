@@ -1,5 +1,6 @@
 """Probing, through the proxy."""
 
+import gzip
 import json
 from functools import partial
 
@@ -41,9 +42,11 @@ def start_llama_server(exit_stack):
                 HTTPRequest(request.method, request.raw_path, await request.read())
             )
             headers = {"Server": response.server}
-            return web.Response(
-                status=response.status, body=response.body, headers=headers
-            )
+            body = response.body
+            if request.headers.get("X-Compress"):
+                headers["Content-Encoding"] = "gzip"
+                body = gzip.compress(body)
+            return web.Response(status=response.status, body=body, headers=headers)
 
         upstream = await exit_stack.enter_async_context(run_upstream(handle_request))
         proxy = await exit_stack.enter_async_context(
@@ -92,6 +95,13 @@ async def test_probes_repeat_both_queries_once(start_llama_server):
     for request in upstream.requests:
         assert request.target.count("operator=1") == 1
         assert request.target.count("client=1") == 1
+
+
+async def test_probe_responses_are_decompressed(start_llama_server):
+    proxy, _, upstream = await start_llama_server("gemma3")
+    await proxy.post_body(TWO_USER_TURNS, headers={"X-Compress": "1"})
+    assert all("x-compress" in request.headers for request in upstream.requests)
+    assert len(json.loads(upstream.requests[-1].body)["messages"]) == 1
 
 
 async def test_custom_route_is_probed_at_server_root(start_llama_server):

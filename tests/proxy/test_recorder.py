@@ -2,21 +2,32 @@
 
 import gzip
 import json
-from pathlib import Path
 
 import pytest
 from aiohttp import web
 
 from devrole_middleware.proxy import recorder
-from devrole_middleware.proxy.recorder import Recorder
 
 from ..support.conversations import PATHS, build_request, encode_json
-from ..support.processes import run_cli
+from ..support.processes import run_cli, run_cli_process
 from ..support.proxy import CHAT_BODY, accept_request
 
 
 async def reject_request(request):
     return web.Response(status=400)
+
+
+@pytest.fixture
+def record_body(start_servers, tmp_path):
+    async def record_body(body):
+        """Return the file that a proxy writes in a new directory for `body`."""
+        directory = tmp_path / "recordings"
+        proxy, _ = await start_servers(reject_request, "--record", directory)
+        await proxy.post_body(body)
+        [path] = directory.iterdir()
+        return path
+
+    return record_body
 
 
 async def test_rejected_request_is_recorded_for_explain(
@@ -33,6 +44,7 @@ async def test_rejected_request_is_recorded_for_explain(
     assert f"Saved as {path}" in caplog.text
     assert json.loads(path.read_bytes()) == body
     assert path.name.endswith(".messages.json")
+    assert run_cli_process("explain", path).stdout.startswith("API: messages")
 
 
 async def test_accepted_request_is_not_recorded(start_servers, tmp_path):
@@ -41,27 +53,22 @@ async def test_accepted_request_is_not_recorded(start_servers, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("is_version_1", [False, True])
-def test_explain_opens_recording(tmp_path, is_version_1):
-    body = build_request("US", "messages")
-    path = Recorder(str(tmp_path)).save_request(encode_json(body), "messages", 400)
-    if is_version_1:
-        path = tmp_path / "20261201-120000-400-abcdefgh.messages.json"
-        path.write_text(json.dumps(body, indent=1))
+def test_explain_opens_version_1_recording(tmp_path):
+    path = tmp_path / "20261201-120000-400-abcdefgh.messages.json"
+    path.write_text(json.dumps(build_request("US", "messages"), indent=1))
     assert run_cli("explain", path).stdout.startswith("API: messages")
 
 
-def test_recording_is_private(tmp_path):
-    directory = tmp_path / "new"
-    path = Path(Recorder(str(directory)).save_request(CHAT_BODY, "chat", 400))
-    assert directory.stat().st_mode & 0o777 == 0o700
+async def test_recording_is_private(record_body):
+    path = await record_body(CHAT_BODY)
+    assert path.parent.stat().st_mode & 0o777 == 0o700
     assert path.stat().st_mode & 0o777 == 0o600
 
 
-def test_recording_omits_credentials(tmp_path):
+async def test_recording_omits_credentials(record_body):
     server = {"name": "n", "authorization_token": "SECRET", "headers": {"x": "SECRET"}}
     body = encode_json(build_request("U", mcp_servers=[server], api_key="SECRET"))
-    path = Path(Recorder(str(tmp_path)).save_request(body, "chat", 400))
+    path = await record_body(body)
     assert "SECRET" not in path.read_text()
 
 
@@ -74,20 +81,23 @@ def test_recording_omits_credentials(tmp_path):
     ],
     ids=["nested", "non-ASCII", "lone surrogate"],
 )
-def test_recording_is_no_larger_than_body(tmp_path, value):
+async def test_recording_is_no_larger_than_body(record_body, value):
     body = f'{{"messages":[],"metadata":{value}}}'.encode()
-    path = Path(Recorder(str(tmp_path)).save_request(body, "chat", 400))
-    assert path.read_bytes() == body
+    path = await record_body(body)
+    assert len(json.loads(path.read_bytes())["metadata"]) == len(json.loads(value))
+    assert path.stat().st_size <= len(body)
 
 
 @pytest.mark.parametrize(
     ("limit_name", "limit"),
     [("MAX_FILE_COUNT", 2), ("MAX_TOTAL_BYTES", len(CHAT_BODY) + 1)],
 )
-def test_recording_stops_at_limit(tmp_path, monkeypatch, caplog, limit_name, limit):
+async def test_recording_stops_at_limit(
+    start_servers, tmp_path, monkeypatch, caplog, limit_name, limit
+):
     monkeypatch.setattr(recorder, limit_name, limit)
-    request_recorder = Recorder(str(tmp_path))
+    proxy, _ = await start_servers(reject_request, "--record", tmp_path)
     for _ in range(4):
-        request_recorder.save_request(CHAT_BODY, "chat", 400)
+        await proxy.post_body()
     assert len(list(tmp_path.iterdir())) == 2
     assert caplog.text.count("reached its limit") == 1
