@@ -1,9 +1,22 @@
 import json
+import shlex
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from threading import Thread
 
 import pytest
+
+from ..support.processes import run_cli
+
+
+@dataclass
+class PrintedCommand:
+    """The output of `devrole launch --print`, with its exit status and stderr."""
+
+    environment: dict
+    arguments: list
+    exit_status: int
+    stderr: str
 
 
 @dataclass
@@ -51,3 +64,22 @@ def upstream():
         Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server.upstream
         server.shutdown()
+
+
+@pytest.fixture
+def print_command(upstream):
+    """Return a function that runs `devrole launch --print` and parses its output."""
+
+    def run_launch(agent_name, *arguments, env=None):
+        result = run_cli(
+            *("launch", agent_name, "--upstream", upstream.url, "--print", *arguments),
+            env=env,
+        )
+        if result.returncode:
+            return PrintedCommand({}, [], result.returncode, result.stderr)
+        words = shlex.split(result.stdout.replace(" \\\n", " "), comments=True)
+        index = words.index(agent_name)
+        environment = dict(word.split("=", 1) for word in words[:index])
+        return PrintedCommand(environment, words[index + 1 :], 0, result.stderr)
+
+    return run_launch

@@ -16,6 +16,7 @@ from importlib import import_module
 import psutil
 import pytest
 
+from ..support.agents import AGENT_NAMES
 from ..support.processes import CLI_COMMAND, find_free_port, run_cli, wait_until
 
 # Sends one request with the proxy's key and one without, and prints what it saw.
@@ -106,6 +107,20 @@ def test_agent_runs_through_private_proxy(upstream, install_agent):
     assert "rewritten: 1," in result.stderr.splitlines()[-1]
     with pytest.raises(ConnectionRefusedError):
         socket.create_connection(("127.0.0.1", port))
+
+
+@pytest.mark.parametrize("agent_name", AGENT_NAMES)
+def test_proxy_key_is_not_in_process_list(upstream, install_agent, agent_name):
+    source = """
+import os, sys
+key = os.environ.get("DEVROLE_PROXY_KEY") or os.environ["ANTHROPIC_AUTH_TOKEN"]
+print(len(key), key in str(sys.argv))
+"""
+    install_agent(agent_name, source)
+
+    output = subprocess.check_output(build_command(upstream, agent_name), text=True)
+
+    assert output == "64 False\n"
 
 
 def test_dry_run_forwards_original_request(upstream, install_agent):

@@ -1,12 +1,10 @@
 """Model discovery, on simulated responses of each server."""
 
-import pytest
+import json
+import re
+from typing import NamedTuple
 
-from devrole_middleware.errors import ConfigError
-from devrole_middleware.launch.models import Model, discover_model
-from devrole_middleware.launch.upstream_client import UpstreamClient
-from devrole_middleware.proxy.client import open_client_session
-from devrole_middleware.proxy.upstream import Upstream
+import pytest
 
 LLAMA_PROPERTIES = {
     "default_generation_settings": {"n_ctx": 20_000},
@@ -14,11 +12,31 @@ LLAMA_PROPERTIES = {
 }
 
 
-async def run_discovery(upstream, name=None, *, api_key="", warn=pytest.fail):
-    address = Upstream(upstream.url)
-    async with open_client_session(address) as session:
-        client = UpstreamClient(session, address, api_key)
-        return await discover_model(client, name, warn=warn)
+class Model(NamedTuple):
+    name: str
+    context_size: int | None = None
+    supports_images: bool = False
+
+
+def get_opencode_model(command):
+    """Return the name and the configuration of the model in opencode's `command`."""
+    config = json.loads(command.environment["OPENCODE_CONFIG_CONTENT"])
+    [entry] = config["provider"]["devrole"]["models"].items()
+    return entry
+
+
+@pytest.fixture
+def discover_model(print_command):
+    """Return a function that returns the Model that an agent is given."""
+
+    def run_launch(*flags):
+        command = print_command("opencode", *flags)
+        assert "does not list" not in command.stderr
+        name, config = get_opencode_model(command)
+        context_size = config.get("limit", {}).get("context")
+        return Model(name, context_size, "modalities" in config)
+
+    return run_launch
 
 
 def set_model_list(upstream, *names, **fields):
@@ -42,35 +60,35 @@ def build_lm_studio_list(instances):
 @pytest.mark.parametrize(
     "field", ["max_model_len", "context_length", "context_window", "max_context_length"]
 )
-async def test_context_size_is_read_from_model_list(upstream, field):
+def test_context_size_is_read_from_model_list(upstream, discover_model, field):
     set_model_list(upstream, "m", **{field: 20_000})
 
-    assert await run_discovery(upstream) == Model("m", 20_000)
+    assert discover_model() == Model("m", 20_000)
     assert len(upstream.requests) == 1
 
 
-async def test_image_support_is_read_from_model_list(upstream):
+def test_image_support_is_read_from_model_list(upstream, discover_model):
     architecture = {"input_modalities": ["text", "image"]}
     set_model_list(upstream, "m", context_length=20_000, architecture=architecture)
 
-    assert (await run_discovery(upstream)).supports_images
+    assert discover_model().supports_images
 
 
-async def test_llama_cpp_model_name_is_encoded_in_query(upstream):
+def test_llama_cpp_model_name_is_encoded_in_query(upstream, discover_model):
     set_model_list(upstream, "a/b&c:Q4", owned_by="llamacpp")
     upstream.routes["/props?model=a%2Fb%26c%3AQ4"] = LLAMA_PROPERTIES
 
-    assert await run_discovery(upstream) == Model("a/b&c:Q4", 20_000, True)
+    assert discover_model() == Model("a/b&c:Q4", 20_000, True)
 
 
-async def test_llama_swap_model_is_read_through_upstream_route(upstream):
+def test_llama_swap_model_is_read_through_upstream_route(upstream, discover_model):
     set_model_list(upstream, "m", owned_by="llama-swap")
     upstream.routes["/upstream/m/props?model=m"] = LLAMA_PROPERTIES
 
-    assert (await run_discovery(upstream)).context_size == 20_000
+    assert discover_model().context_size == 20_000
 
 
-async def test_ollama_cloud_model_is_not_loaded(upstream):
+def test_ollama_cloud_model_is_not_loaded(upstream, discover_model):
     set_model_list(upstream, "m:cloud")
     upstream.routes["/api/ps"] = {"models": []}
     upstream.routes["/api/show"] = {
@@ -79,12 +97,12 @@ async def test_ollama_cloud_model_is_not_loaded(upstream):
         "model_info": {"general.architecture": "glm", "glm.context_length": 200_000},
     }
 
-    assert await run_discovery(upstream) == Model("m:cloud", 200_000, True)
+    assert discover_model() == Model("m:cloud", 200_000, True)
     assert "/api/generate" not in [target for target, _, _ in upstream.requests]
 
 
 @pytest.mark.parametrize(("name", "size"), [("google/gemma", 4096), ("second", 8192)])
-async def test_lm_studio_context_size_is_the_loaded_one(upstream, name, size):
+def test_lm_studio_context_size_is_the_loaded_one(upstream, discover_model, name, size):
     set_model_list(upstream, "google/gemma", "second")
     # LM Studio answers an unknown route with 200.
     upstream.routes["/api/ps"] = {"error": "Unexpected endpoint or method."}
@@ -92,11 +110,11 @@ async def test_lm_studio_context_size_is_the_loaded_one(upstream, name, size):
         {"google/gemma": 4096, "second": 8192}
     )
 
-    assert await run_discovery(upstream, name) == Model(name, size, True)
+    assert discover_model("--model", name) == Model(name, size, True)
     assert not any(body for _, _, body in upstream.requests)
 
 
-async def test_lm_studio_model_is_loaded_first(upstream):
+def test_lm_studio_model_is_loaded_first(upstream, discover_model):
     def load_model():
         upstream.routes["/api/v1/models"] = build_lm_studio_list({"google/gemma": 4096})
         return {}
@@ -105,28 +123,29 @@ async def test_lm_studio_model_is_loaded_first(upstream):
     upstream.routes["/api/v1/models"] = build_lm_studio_list({})
     upstream.routes["/v1/chat/completions"] = load_model
 
-    assert await run_discovery(upstream) == Model("google/gemma", 4096, True)
+    assert discover_model() == Model("google/gemma", 4096, True)
     assert [body["max_tokens"] for _, _, body in upstream.requests if body] == [1]
 
 
-async def test_named_model_needs_no_model_list(upstream):
+def test_named_model_needs_no_model_list(upstream, discover_model):
     upstream.routes.clear()
 
-    assert await run_discovery(upstream, "m") == Model("m")
+    assert discover_model("--model", "m") == Model("m")
 
 
-async def test_unlisted_model_causes_warning(upstream):
-    warnings = []
+def test_unlisted_model_causes_warning(print_command):
+    command = print_command("opencode", "--model", "locl")
 
-    assert await run_discovery(upstream, "locl", warn=warnings.append) == Model("locl")
-    assert warnings == ["the upstream does not list 'locl'. It lists:\n  local"]
+    assert get_opencode_model(command) == ("locl", {})
+    assert "the upstream does not list 'locl'. It lists:\n  local\n" in command.stderr
 
 
-async def test_long_model_list_is_truncated(upstream):
+def test_long_model_list_is_truncated(upstream, print_command):
     set_model_list(upstream, *(f"m{index:03}" for index in range(300)))
 
-    with pytest.raises(ConfigError, match=r"300 models(?s:.*)m049\n  and 250 more$"):
-        await run_discovery(upstream)
+    stderr = print_command("opencode").stderr
+
+    assert re.search(r"300 models(?s:.*)m049\n  and 250 more$", stderr)
 
 
 @pytest.mark.parametrize(
@@ -141,21 +160,30 @@ async def test_long_model_list_is_truncated(upstream):
         ({"data": [{"id": "m\0"}]}, "", "unprintable"),
     ],
 )
-async def test_unusable_model_list_is_reported(upstream, response, api_key, message):
+def test_unusable_model_list_is_reported(
+    upstream, print_command, response, api_key, message
+):
     upstream.routes["/v1/models"] = response
 
-    with pytest.raises(ConfigError, match=message):
-        await run_discovery(upstream, api_key=api_key)
+    command = print_command("opencode", env={"DEVROLE_API_KEY": api_key})
+
+    assert command.exit_status == 2
+    assert re.search(message, command.stderr)
 
 
 @pytest.mark.parametrize(
-    ("context_size", "limit"), [(None, None), (32_768, 8192), (1_000_000, 32_000)]
+    ("fields", "expected_limit"),
+    [
+        ({"max_model_len": 32_768}, 8192),
+        ({"max_model_len": 1_000_000}, 32_000),
+        ({"context_window": 131_072, "max_completion_tokens": 4096}, 4096),
+    ],
 )
-def test_output_limit_leaves_context_for_prompt(context_size, limit):
-    assert Model("m", context_size).max_output_tokens == limit
+def test_output_limit_fits_context_and_upstream(
+    upstream, print_command, fields, expected_limit
+):
+    set_model_list(upstream, "m", **fields)
 
+    _, config = get_opencode_model(print_command("opencode"))
 
-async def test_output_limit_is_at_most_that_of_upstream(upstream):
-    set_model_list(upstream, "m", context_window=131_072, max_completion_tokens=8192)
-
-    assert (await run_discovery(upstream)).max_output_tokens == 8192
+    assert config["limit"]["output"] == expected_limit
