@@ -52,6 +52,13 @@ _SERVE_URL = "http://127.0.0.1:8787"
     help="The context size, in place of the one that the upstream reports.",
 )
 @click.option(
+    "--web-search/--no-web-search",
+    "supports_web_search",
+    default=None,
+    show_default="detected",
+    help="The upstream runs the hosted web search tool of Codex or Claude Code.",
+)
+@click.option(
     "--log-file",
     "log_path",
     metavar="FILE",
@@ -69,6 +76,7 @@ def launch(
     arguments: tuple[str, ...],
     model_name: str | None,
     context_size: int | None,
+    supports_web_search: bool | None,
     log_path: str | None,
     should_print: bool,
     **flags: Any,
@@ -92,6 +100,14 @@ def launch(
     if not should_print:
         find_executable(agent)  # Fail before the upstream loads a model.
     model = asyncio.run(_resolve_model(config, model_name, context_size))
+    if supports_web_search is not None:
+        model = copy.replace(model, supports_web_search=supports_web_search)
+    elif config.settings.dry_run:  # The agent's requests must stay as they are.
+        model = copy.replace(model, supports_web_search=True)
+    elif agent.uses_hosted_search and not model.supports_web_search:
+        _print_message(
+            "Web search is off by default. If this upstream runs it, pass --web-search."
+        )
     if should_print:
         click.echo(_format_shell_command(agent, arguments, model, config))
         return

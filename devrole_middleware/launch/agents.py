@@ -89,11 +89,21 @@ class Agent:
         npm_package: The package that installs it.
         build_command: Returns the command for an endpoint and the user's arguments.
             It must not write to any file.
+        uses_hosted_search: Its web search tool must be run by the upstream.
     """
 
     name: str
     npm_package: str
     build_command: Callable[[Endpoint, Sequence[str]], AgentCommand]
+    uses_hosted_search: bool = False
+
+
+class _ClaudePermissions(msgspec.Struct):
+    deny: list[str] = []
+
+
+class _ClaudeSettings(msgspec.Struct):
+    permissions: _ClaudePermissions = msgspec.field(default_factory=_ClaudePermissions)
 
 
 def _build_codex_command(endpoint: Endpoint, arguments: Sequence[str]) -> AgentCommand:
@@ -109,6 +119,9 @@ def _build_codex_command(endpoint: Endpoint, arguments: Sequence[str]) -> AgentC
         f"{provider}.wire_api": "responses",
         f"{provider}.env_key": _API_KEY_VARIABLE,
     }
+    # The user's own `-c web_search` overrides this value, but `--search` does not.
+    if not endpoint.model.supports_web_search and "--search" not in arguments:
+        overrides["web_search"] = "disabled"
     flags = []
     for key, value in overrides.items():
         if value is not None:
@@ -143,10 +156,22 @@ def _build_claude_command(endpoint: Endpoint, arguments: Sequence[str]) -> Agent
         _parse_json_object(user_settings, "--settings"),
         {"apiKeyHelper": "", "env": environment},
     )
+    if not model.supports_web_search:
+        # Claude Code would present the model's own words as search results.
+        denied_tools = [*_get_denied_tools(settings), "WebSearch"]
+        settings = _merge_objects(settings, {"permissions": {"deny": denied_tools}})
     settings_argument = PrivateArgument(json.dumps(settings, ensure_ascii=False))
     return AgentCommand(
         ["--settings", settings_argument, *other_arguments], environment
     )
+
+
+def _get_denied_tools(settings: Mapping[str, Any]) -> list[str]:
+    """Return `permissions.deny` from the user's `settings` for Claude Code."""
+    try:
+        return msgspec.convert(settings, _ClaudeSettings).permissions.deny
+    except msgspec.ValidationError as error:
+        raise ConfigError(f"--settings is invalid: {error}") from None
 
 
 def _extract_claude_settings(arguments: Sequence[str]) -> tuple[str, list[str]]:
@@ -270,8 +295,13 @@ def _merge_objects(
 
 
 _AGENT_LIST = (
-    Agent("codex", "@openai/codex", _build_codex_command),
-    Agent("claude", "@anthropic-ai/claude-code", _build_claude_command),
+    Agent("codex", "@openai/codex", _build_codex_command, uses_hosted_search=True),
+    Agent(
+        "claude",
+        "@anthropic-ai/claude-code",
+        _build_claude_command,
+        uses_hosted_search=True,
+    ),
     Agent("pi", "@earendil-works/pi-coding-agent", _build_pi_command),
     Agent("opencode", "opencode-ai", _build_opencode_command),
 )

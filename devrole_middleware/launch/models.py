@@ -1,9 +1,11 @@
-"""Selects the upstream's model, and reads the limits that it is served with.
+"""Selects the upstream's model, and reads its limits and capabilities.
 
 A server often allocates a far smaller context than the model was trained for, and
 decides on it when it loads the model. The readers therefore load the model first.
 """
 
+import copy
+import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,10 +14,13 @@ from urllib.parse import quote, urlencode
 from msgspec import Struct
 
 from ..errors import ConfigError
+from ..fitting.providers import is_hosted_provider
 from .upstream_client import MODEL_LOAD_TIMEOUT_SECONDS, UpstreamClient
 
 _MAX_OUTPUT_TOKENS = 32_000
 _MAX_LISTED_MODELS = 50
+# Only Anthropic and OpenAI serve these models, so a gateway forwards them there.
+_PROPRIETARY_MODEL_NAME = re.compile(r"(.+/)?(claude-|gpt-\d|o\d)")
 
 
 @dataclass(frozen=True)
@@ -24,12 +29,14 @@ class Model:
 
     Attributes:
         max_completion_tokens: The upstream's own limit for the output of a request.
+        supports_web_search: The upstream runs the hosted web search tool.
     """
 
     name: str
     context_size: int | None = None
     supports_images: bool = False
     max_completion_tokens: int | None = None
+    supports_web_search: bool = False
 
     @property
     def max_output_tokens(self) -> int | None:
@@ -93,6 +100,14 @@ class _OllamaDetails(Struct):
     remote_host: str = ""
 
 
+class _OllamaCloudStatus(Struct):
+    disabled: bool
+
+
+class _OllamaStatus(Struct):
+    cloud: _OllamaCloudStatus
+
+
 class _LMStudioConfig(Struct):
     context_length: int
 
@@ -137,12 +152,19 @@ async def discover_model(
     if not name.isprintable():
         raise ConfigError(f"the model name {name!a} has unprintable characters")
     model = await _read_model(client, name, entries)
-    if model:
-        return model
-    # Gateways accept names that they do not list, so this is not an error.
-    if entries and name not in entries:
-        warn(f"the upstream does not list {name!r}. It lists:{_format_names(entries)}")
-    return Model(name)
+    if model is None:
+        # Gateways accept names that they do not list, so this is not an error.
+        if entries and name not in entries:
+            names = _format_names(entries)
+            warn(f"the upstream does not list {name!r}. It lists:{names}")
+        model = Model(name, supports_web_search=_is_proprietary_model(name))
+    if is_hosted_provider(client.base_url):
+        return copy.replace(model, supports_web_search=True)
+    return model
+
+
+def _is_proprietary_model(name: str) -> bool:
+    return bool(_PROPRIETARY_MODEL_NAME.match(name))
 
 
 def _select_only_model(names: Collection[str]) -> str:
@@ -204,7 +226,15 @@ def _read_model_entry(entry: _ModelEntry) -> Model | None:
         isinstance(entry.architecture, _Architecture)
         and "image" in entry.architecture.input_modalities
     )
-    return Model(entry.id, context_size, supports_images, entry.max_completion_tokens)
+    # vLLM and SGLang serve an open model, whatever its alias.
+    is_self_hosted = entry.max_model_len is not None
+    return Model(
+        entry.id,
+        context_size,
+        supports_images,
+        entry.max_completion_tokens,
+        supports_web_search=not is_self_hosted and _is_proprietary_model(entry.id),
+    )
 
 
 async def _read_llama_cpp_model(
@@ -238,7 +268,14 @@ async def _read_ollama_model(client: UpstreamClient, name: str) -> Model | None:
     if details is None:
         return None
     context_size = await _read_ollama_context_size(client, name, details)
-    return Model(name, context_size, "vision" in details.capabilities)
+    # Ollama searches through its cloud service, also for a local model.
+    status = await client.fetch_json("/api/status", _OllamaStatus)
+    return Model(
+        name,
+        context_size,
+        supports_images="vision" in details.capabilities,
+        supports_web_search=status is not None and not status.cloud.disabled,
+    )
 
 
 async def _read_ollama_context_size(

@@ -56,7 +56,9 @@ def test_claude_merges_user_settings(print_command, form, tmp_path):
     assert settings["env"]["ANTHROPIC_MODEL"] == "local"
 
 
-@pytest.mark.parametrize("value", ["{broken", "no-such-file.json"])
+@pytest.mark.parametrize(
+    "value", ["{broken", "no-such-file.json", '{"permissions": {"deny": 7}}']
+)
 def test_claude_reports_invalid_user_settings(print_command, value):
     command = print_command("claude", "--", "--settings", value)
 

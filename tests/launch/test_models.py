@@ -187,3 +187,69 @@ def test_output_limit_fits_context_and_upstream(
     _, config = get_opencode_model(print_command("opencode"))
 
     assert config["limit"]["output"] == expected_limit
+
+
+def is_web_search_enabled(print_command, *flags):
+    """Return whether Codex and Claude Code keep web search, on which they agree."""
+    codex_arguments = print_command("codex", *flags).arguments
+    settings = json.loads(print_command("claude", *flags).arguments[1])
+    is_enabled = 'web_search="disabled"' not in codex_arguments
+    assert is_enabled == ("permissions" not in settings)
+    return is_enabled
+
+
+@pytest.mark.parametrize(
+    ("name", "fields", "expected"),
+    [
+        ("qwen", {}, False),
+        ("gpt-oss-20b", {}, False),
+        ("claude-opus-5", {"max_model_len": 20_000}, False),
+        ("m", {"owned_by": "llamacpp"}, False),
+        ("claude-opus-5", {"owned_by": "llamacpp"}, False),
+        ("claude-opus-5", {}, True),
+        ("openai/gpt-5", {"context_length": 20_000}, True),
+    ],
+)
+def test_web_search_follows_server(upstream, print_command, name, fields, expected):
+    set_model_list(upstream, name, **fields)
+    if "owned_by" in fields:
+        upstream.routes[f"/props?model={name}"] = LLAMA_PROPERTIES
+
+    assert is_web_search_enabled(print_command) == expected
+
+
+@pytest.mark.parametrize(
+    ("status", "expected"),
+    [
+        ({"cloud": {"disabled": False}}, True),
+        ({"cloud": {"disabled": True}}, False),
+        (404, False),
+    ],
+)
+def test_web_search_follows_ollama_cloud(upstream, print_command, status, expected):
+    set_model_list(upstream, "m")
+    upstream.routes["/api/ps"] = {"models": []}
+    upstream.routes["/api/show"] = {"capabilities": ["completion"]}
+    upstream.routes["/api/status"] = status
+
+    assert is_web_search_enabled(print_command) == expected
+
+
+def test_hosted_provider_keeps_web_search(upstream, print_command, monkeypatch):
+    monkeypatch.setattr(
+        "devrole_middleware.launch.models.is_hosted_provider",
+        lambda url: url == upstream.url,
+    )
+
+    assert is_web_search_enabled(print_command)
+    assert not is_web_search_enabled(print_command, "--no-web-search")
+
+
+@pytest.mark.parametrize("flag", ["--web-search", "--dry-run"])
+def test_flag_keeps_web_search(print_command, flag):
+    assert is_web_search_enabled(print_command, flag)
+
+
+@pytest.mark.parametrize(("agent_name", "expected"), [("claude", True), ("pi", False)])
+def test_disabled_web_search_is_reported(print_command, agent_name, expected):
+    assert ("--web-search" in print_command(agent_name).stderr) == expected

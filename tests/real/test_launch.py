@@ -106,6 +106,14 @@ READY_TEXTS = {
 }
 
 
+def offers_hosted_tool(body):
+    """Return whether the request `body` offers a tool that the backend must run."""
+    tool_types = {tool.get("type", "function") for tool in body.get("tools", [])}
+    # Claude Code names WebSearch as a deferred tool, and then sends a second request.
+    has_deferred_search = "WebSearch" in json.dumps(body)
+    return has_deferred_search or bool(tool_types - {"function", "namespace"})
+
+
 @pytest.fixture
 def user(tmp_path):
     return UserAccount(tmp_path)
@@ -125,6 +133,7 @@ def test_agent_runs_from_empty_home(agent_name, user, server):
     assert server.errors == []
     assert_in_order(server.prompts[-1], "First task.", "first-OUTPUT", "first-output")
     assert server.prompts[1].startswith(server.prompts[0])
+    assert not any(offers_hosted_tool(exchange.body) for exchange in server.exchanges)
     summary = result.stderr.splitlines()[-1]
     assert f"Requests: {len(server.exchanges)}," in summary
     assert "rejected: 0," in summary
@@ -199,6 +208,43 @@ def test_opencode_receives_context_size(user, server):
     assert model_id == "devrole/local"
     limits = json.loads(description)["limit"]
     assert limits == {"context": CONTEXT_SIZE, "output": CONTEXT_SIZE // 4}
+
+
+@pytest.mark.parametrize("agent_name", ["codex", "claude"])
+def test_web_search_flag_keeps_hosted_tool(agent_name, user, server):
+    server.script.clear()
+    arguments = build_task_arguments(agent_name, "First task.")
+
+    user.run_command(
+        build_launch_command(agent_name, server.url, arguments, flags=["--web-search"])
+    )
+
+    assert offers_hosted_tool(server.exchanges[-1].body)
+
+
+@pytest.mark.parametrize("user_flags", [["--search"], ["-c", "web_search=live"]])
+def test_codex_flag_keeps_hosted_tool(user_flags, user, server):
+    server.script.clear()
+    arguments = [*user_flags, *build_task_arguments("codex", "First task.")]
+
+    user.run_command(build_launch_command("codex", server.url, arguments))
+
+    assert offers_hosted_tool(server.exchanges[-1].body)
+
+
+def test_claude_keeps_user_deny_rules(user, server):
+    server.script.clear()
+    file_permissions = {"allow": ["WebSearch"], "deny": ["ScheduleWakeup"]}
+    user.write_files({".claude/settings.json": {"permissions": file_permissions}})
+    arguments = ["--settings", '{"permissions": {"deny": ["Write"]}}']
+    arguments += ["--disallowedTools=Edit", *build_task_arguments("claude", "Task.")]
+
+    user.run_command(build_launch_command("claude", server.url, arguments))
+
+    body = server.exchanges[-1].body
+    tool_names = {tool["name"] for tool in body["tools"]}
+    assert tool_names & {"Read", "ScheduleWakeup", "Write", "Edit"} == {"Read"}
+    assert not offers_hosted_tool(body)
 
 
 class Terminal:

@@ -63,3 +63,5 @@ def test_ollama_context_size_is_the_loaded_one():
 
     assert "model_context_window=4096 " in default_result.stdout
     assert "model_context_window=2560 " in limited_result.stdout
+    # OLLAMA_NO_CLOUD is set, and Ollama searches through its cloud.
+    assert 'web_search="disabled"' in default_result.stdout
