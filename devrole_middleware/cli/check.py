@@ -104,9 +104,12 @@ class _VerdictPrinter:
             self._section = section
             title = _TITLE_BY_SECTION[section]
             click.secho(f"\n{title}", bold=True, err=self._use_stderr)
-        color = "red" if verdict.is_failure else "green"
         if verdict.verdict == UNKNOWN:
             color = "yellow"
+        elif verdict.is_failure:
+            color = "red"
+        else:
+            color = "green"
         label = click.style(verdict.verdict, fg=color)
         padding = " " * (18 - len(verdict.verdict))
         detail = format_single_line(verdict.detail, 160)
@@ -115,13 +118,15 @@ class _VerdictPrinter:
 
 
 def _convert_results(results: CheckResults, model: str) -> dict[str, object]:
+    """Return the fields of `results` as `--json` prints them."""
+    policy_fields = asdict(results.policy)
+    for name, value in policy_fields.items():
+        if isinstance(value, frozenset):
+            policy_fields[name] = sorted(value)
     return results._asdict() | {
-        "tests": {name: each._asdict() for name, each in results.tests.items()},
-        "shapes": {name: each._asdict() for name, each in results.shapes.items()},
-        "policy": {
-            name: sorted(value) if isinstance(value, frozenset) else value
-            for name, value in asdict(results.policy).items()
-        },
+        "tests": {name: verdict._asdict() for name, verdict in results.tests.items()},
+        "shapes": {name: verdict._asdict() for name, verdict in results.shapes.items()},
+        "policy": policy_fields,
         "config_entry": format_config_entry(model, results.policy),
     }
 

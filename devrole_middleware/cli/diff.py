@@ -1,9 +1,7 @@
 """Formats the coloured line diffs of `devrole explain`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from difflib import SequenceMatcher
-from itertools import groupby, takewhile
-from operator import attrgetter, eq
 from typing import NamedTuple
 
 import click
@@ -24,16 +22,18 @@ class DiffLine(NamedTuple):
     label: str = ""
 
 
-class _Opcode(NamedTuple):
+class _Run(NamedTuple):
+    """Adjacent lines that are all unchanged, or all changed."""
+
     is_equal: bool
-    old_start: int
-    old_end: int
-    new_start: int
-    new_end: int
+    old_lines: list[DiffLine]
+    new_lines: list[DiffLine]
 
 
 def split_lines(text: str) -> list[DiffLine]:
-    return [DiffLine(line, line) for line in text.split("\n")] if text else []
+    if not text:
+        return []
+    return [DiffLine(line, line) for line in text.split("\n")]
 
 
 def format_diff(
@@ -42,51 +42,48 @@ def format_diff(
     *,
     width: int,
     unit: str,
-) -> Iterator[str]:
-    """Yield a diff in which long runs of lines are collapsed.
+) -> list[str]:
+    """Return a diff in which long runs of lines are collapsed.
 
     Args:
         width: The maximum length of an output line.
         unit: The plural noun for collapsed lines, such as "items".
     """
-    old_keys = [line.key for line in old_lines]
-    new_keys = [line.key for line in new_lines]
-    opcodes = _iter_opcodes(old_keys, new_keys)
-    for is_equal, group in groupby(opcodes, attrgetter("is_equal")):
-        run = list(group)
-        old_run = list(old_lines[run[0].old_start : run[-1].old_end])
-        new_run = list(new_lines[run[0].new_start : run[-1].new_end])
+    output = []
+    for is_equal, old_run, new_run in _match_lines(old_lines, new_lines):
         if is_equal:
-            yield from _format_run(" ", old_run, width, unit)
+            output += _format_run(" ", old_run, width, unit)
             continue
         if old_run and new_run and not old_run[0].label:
             old_run[0], new_run[0] = _strip_common_prefix(old_run[0], new_run[0], width)
-        yield from _format_run("-", old_run, width, unit)
-        yield from _format_run("+", new_run, width, unit)
+        output += _format_run("-", old_run, width, unit)
+        output += _format_run("+", new_run, width, unit)
+    return output
 
 
-def _iter_opcodes(old_keys: list[str], new_keys: list[str]) -> Iterator[_Opcode]:
-    """Match the keys one window at a time, because SequenceMatcher is quadratic."""
+def _match_lines(
+    old_lines: Sequence[DiffLine], new_lines: Sequence[DiffLine]
+) -> list[_Run]:
+    """Match the lines one window at a time, because SequenceMatcher is quadratic."""
+    runs: list[_Run] = []
     old_offset = new_offset = 0
-    while old_offset < len(old_keys) or new_offset < len(new_keys):
-        matcher = SequenceMatcher(
-            None,
-            old_keys[old_offset : old_offset + _WINDOW_LINE_COUNT],
-            new_keys[new_offset : new_offset + _WINDOW_LINE_COUNT],
-        )
-        opcodes = matcher.get_opcodes()
+    while old_offset < len(old_lines) or new_offset < len(new_lines):
+        old_window = old_lines[old_offset : old_offset + _WINDOW_LINE_COUNT]
+        new_window = new_lines[new_offset : new_offset + _WINDOW_LINE_COUNT]
+        old_keys = [line.key for line in old_window]
+        new_keys = [line.key for line in new_window]
+        opcodes = SequenceMatcher(None, old_keys, new_keys).get_opcodes()
         if len(opcodes) > 1 and opcodes[-1][0] != "equal":
             opcodes.pop()  # Its lines may have a match in the next window.
         for tag, old_start, old_end, new_start, new_end in opcodes:
-            yield _Opcode(
-                tag == "equal",
-                old_offset + old_start,
-                old_offset + old_end,
-                new_offset + new_start,
-                new_offset + new_end,
-            )
+            is_equal = tag == "equal"
+            if not runs or runs[-1].is_equal != is_equal:
+                runs.append(_Run(is_equal, [], []))
+            runs[-1].old_lines.extend(old_window[old_start:old_end])
+            runs[-1].new_lines.extend(new_window[new_start:new_end])
         old_offset += old_end
         new_offset += new_end
+    return runs
 
 
 def _truncate_middle(text: str, width: int) -> str:
@@ -98,30 +95,37 @@ def _truncate_middle(text: str, width: int) -> str:
     return f"{text[: width - tail_length - 3]}...{text[-tail_length:]}"
 
 
-def _format_run(
-    sign: str, lines: list[DiffLine], width: int, unit: str
-) -> Iterator[str]:
-    def format_line(line: DiffLine) -> str:
-        text = _truncate_middle(line.text, width - len(line.label) - 2)
-        output = f"{sign} {line.label}{text}".rstrip()
-        return click.style(output, fg=_COLOR_BY_SIGN[sign])
-
+def _format_run(sign: str, lines: list[DiffLine], width: int, unit: str) -> list[str]:
+    """Format `lines` after `sign`, with a count in place of a long run's middle."""
     hidden_count = len(lines) - 2 * _CONTEXT_LINE_COUNT
     if hidden_count < 2:
-        yield from map(format_line, lines)
-        return
-    yield from map(format_line, lines[:_CONTEXT_LINE_COUNT])
+        return _format_lines(sign, lines, width)
     summary = f"{sign} ... {hidden_count:,} {_ADJECTIVE_BY_SIGN[sign]} {unit}"
-    yield click.style(summary, dim=True)
-    yield from map(format_line, lines[-_CONTEXT_LINE_COUNT:])
+    return [
+        *_format_lines(sign, lines[:_CONTEXT_LINE_COUNT], width),
+        click.style(summary, dim=True),
+        *_format_lines(sign, lines[-_CONTEXT_LINE_COUNT:], width),
+    ]
+
+
+def _format_lines(sign: str, lines: list[DiffLine], width: int) -> list[str]:
+    output = []
+    for line in lines:
+        text = _truncate_middle(line.text, width - len(line.label) - 2)
+        signed_text = f"{sign} {line.label}{text}".rstrip()
+        output.append(click.style(signed_text, fg=_COLOR_BY_SIGN[sign]))
+    return output
 
 
 def _strip_common_prefix(
     old_line: DiffLine, new_line: DiffLine, width: int
 ) -> tuple[DiffLine, DiffLine]:
     """Cut the start of two long lines, so that their first difference is visible."""
-    are_equal = map(eq, old_line.text, new_line.text, strict=False)
-    prefix_length = sum(takewhile(bool, are_equal))
+    prefix_length = 0
+    for old_character, new_character in zip(old_line.text, new_line.text, strict=False):
+        if old_character != new_character:
+            break
+        prefix_length += 1
     start = prefix_length - width // 4
     if start < width // 4:
         return old_line, new_line

@@ -6,7 +6,6 @@ import os
 from collections.abc import Awaitable, Callable
 from copy import replace
 from dataclasses import dataclass
-from functools import partial
 from typing import IO, Any
 
 import click
@@ -79,10 +78,10 @@ def explain(
     """
     if os.environ.get("NO_COLOR"):
         click.get_current_context().color = False
-    is_fitted = parse_placement(flags["placement"] or "hoist") in _FITTED_PLACEMENTS
-    settings = load_settings_from_flags(
-        flags if is_fitted else flags | {"template": None}
-    )
+    template = flags["template"]
+    if parse_placement(flags["placement"] or "hoist") not in _FITTED_PLACEMENTS:
+        flags["template"] = None
+    settings = load_settings_from_flags(flags)
     settings = replace(settings, dry_run=False, on_rewrite=None)
     try:
         body = _read_body(file, settings.max_body_size)
@@ -91,7 +90,7 @@ def explain(
             Pipeline(settings, log=lambda line: None),
             body,
             request,
-            flags["template"],
+            template,
             None if as_json else ExplanationPrinter(request.dialect, is_full=is_full),
         )
         asyncio.run(explainer.explain_request(Upstream(upstream) if upstream else None))
@@ -190,9 +189,10 @@ class _Explainer:
         """Return each available renderer, by the title of its section."""
         renderers: dict[str, _RenderRequest] = {}
         request = processed.request
-        if self.template and (sources := load_templates(self.template)):
-            renderers["Prompt"] = partial(
-                _render_with_template, TemplateRenderer(sources), request.dialect.api
+        sources = load_templates(self.template) if self.template else None
+        if sources:
+            renderers["Prompt"] = _create_template_renderer(
+                TemplateRenderer(sources), request.dialect.api
             )
         if client is None:
             return renderers
@@ -228,10 +228,11 @@ class _Explainer:
         return renderers
 
 
-async def _render_with_template(
-    renderer: TemplateRenderer, api: str, request: Json
-) -> RenderResult:
-    return renderer.render_conversation(*CONVERTERS[api].to_chat(request))
+def _create_template_renderer(renderer: TemplateRenderer, api: str) -> _RenderRequest:
+    async def render_with_template(request: Json) -> RenderResult:
+        return renderer.render_conversation(*CONVERTERS[api].to_chat(request))
+
+    return render_with_template
 
 
 def _split_batch(request: Json, dialect: Dialect) -> list[Json]:

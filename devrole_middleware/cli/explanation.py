@@ -47,7 +47,7 @@ class ExplanationPrinter:
     def print_changes(
         self, old_request: Json, new_request: Json, report: Report | None
     ) -> None:
-        """Print the items before and after, and `report`; None if nothing changed."""
+        """Print the items before and after, and `report`, or that nothing changed."""
         old_outline = build_outline(old_request, self._dialect)
         new_outline = build_outline(new_request, self._dialect)
         if self.is_full:
@@ -71,10 +71,9 @@ class ExplanationPrinter:
 
     def print_prompt(self, title: str, prompt: RenderResult, request: Json) -> None:
         """Print the whole `prompt` of `request`, and any text that it lacks."""
-        is_rendered = isinstance(prompt, str)
-        self._print_section(
-            title, [escape_control_characters(str(prompt))] if is_rendered else []
-        )
+        self.print_title(title)
+        if isinstance(prompt, str):
+            click.echo(escape_control_characters(prompt))
         self.print_prompt_errors("This prompt", prompt, request)
 
     def print_title(self, title: str) -> None:
@@ -95,10 +94,8 @@ class ExplanationPrinter:
             ]
             if next(dropped_texts, None):
                 errors.insert(0, f"lacks over {_MAX_DROPPED_TEXT_COUNT} texts")
-        self._print_lines(
-            (click.style(f"{subject} {error}", fg="yellow") for error in errors),
-            _MAX_LIST_LINE_COUNT,
-        )
+        lines = [click.style(f"{subject} {error}", fg="yellow") for error in errors]
+        self._print_lines(lines, _MAX_LIST_LINE_COUNT)
 
     def print_prompt_diff(self, old_prompt: str, new_prompt: str) -> None:
         new_lines = split_lines(new_prompt)
@@ -155,7 +152,8 @@ def _describe_report(report: Report) -> Iterator[str]:
         yield f"  user turns merged into the previous turn: {report.merged}"
     if report.not_carried:
         yield f"  not carried: {format_single_line(', '.join(report.not_carried), 200)}"
-    yield from map(_describe_move, report.moves)
+    for move in report.moves:
+        yield _describe_move(move)
 
 
 def _describe_move(move: Move) -> str:

@@ -118,7 +118,7 @@ def _rewrite_lines(
                 new_line = line_rewriter.rewrite_line(line)
                 counts["rewritten" if new_line else "unchanged"] += 1
                 sink.writelines((new_line or line, b"\n"))
-            elif 0 < counts["bad"] == counts.total():
+            elif counts["bad"] and counts["bad"] == counts.total():
                 sink.write(chunk)  # The file may not be JSONL, so whitespace is data.
         except InvalidRowError as error:
             counts["bad"] += 1
@@ -128,9 +128,10 @@ def _rewrite_lines(
                 subject = "every such line is" if is_sharegpt else "the line is"
                 _print_status(f"line {line_number}: {reason}; {subject} passed on")
             has_reported_sharegpt |= is_sharegpt
-            while chunk:
+            sink.write(chunk)
+            while chunk and not chunk.endswith(b"\n"):  # A long line comes in parts.
+                chunk = next(chunks, b"")
                 sink.write(chunk)
-                chunk = b"" if chunk.endswith(b"\n") else next(chunks, b"")
     return counts
 
 
@@ -169,9 +170,8 @@ def _reject_same_file(source: IO[bytes], sink: IO[bytes]) -> None:
     """Reject `FILE >> FILE`, which would read its own output without end."""
     with suppress(UnsupportedOperation):
         status = os.fstat(sink.fileno())
-        if stat.S_ISREG(status.st_mode) and os.path.samestat(
-            status, os.fstat(source.fileno())
-        ):
+        is_same_file = os.path.samestat(status, os.fstat(source.fileno()))
+        if is_same_file and stat.S_ISREG(status.st_mode):
             raise CommandError("the output is the input; use -o FILE to replace it")
 
 
@@ -199,7 +199,8 @@ def _print_progress(chunks: Iterator[bytes], file: IO[bytes]) -> Iterator[bytes]
                 next_print_time = monotonic() + _PROGRESS_INTERVAL_SECONDS
                 share = f" ({file.tell() / file_bytes:.0%})" if file_bytes else ""
                 _print_status(f"line {line_number:,}{share}", is_transient=True)
-            line_number += chunk.endswith(b"\n")
+            if chunk.endswith(b"\n"):
+                line_number += 1
             yield chunk
     finally:
         _print_status("", is_transient=True)

@@ -8,7 +8,7 @@ from dataclasses import fields
 
 import pytest
 
-from devrole_middleware import ConfigError, Options, Policy, rewrite
+from devrole_middleware import ConfigError, DevRoleMiddleware, Options, Policy, rewrite
 from devrole_middleware.config.options import OPTIONS
 from devrole_middleware.settings import load_settings
 
@@ -228,7 +228,7 @@ def test_empty_variable_is_ignored(monkeypatch):
 def test_invalid_variable_is_named(monkeypatch, name, value, message):
     monkeypatch.setenv(name, value)
     with pytest.raises(ConfigError, match=message):
-        load_settings({})
+        DevRoleMiddleware(None)
 
 
 @pytest.mark.parametrize(
@@ -262,7 +262,7 @@ def test_invalid_file_is_named(config_path, content, message):
     if content:
         config_path.write_bytes(content)
     with pytest.raises(ConfigError, match=message):
-        load_settings({})
+        DevRoleMiddleware(None)
 
 
 @pytest.mark.parametrize(
@@ -277,7 +277,7 @@ def test_invalid_file_is_named(config_path, content, message):
 )
 def test_invalid_argument_is_named(options, message):
     with pytest.raises(ConfigError, match=message):
-        load_settings(options)
+        DevRoleMiddleware(None, **options)
 
 
 def test_model_assignment_takes_placement_or_template(monkeypatch):
