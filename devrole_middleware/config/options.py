@@ -125,7 +125,7 @@ def _parse_repairs(value: object) -> list[str]:
 
 def _parse_byte_size(value: object) -> int:
     """Parse `value`, a byte count with an optional unit such as `MiB`."""
-    match = re.fullmatch(r"(\d[\d_]*)(?:\.0)? ?([a-z]*)", str(value).strip().lower())
+    match = re.fullmatch(r"(\d[\d_]*)(?:\.0)?\s*([a-z]*)", str(value).strip().lower())
     if not match or match[2] not in _BYTES_BY_UNIT:
         raise ConfigError(
             f"max_body_size must be a number of bytes, or like '64 MiB', not {value!r}"

@@ -58,8 +58,9 @@ def get_policy(settings, model="m"):
         VERSION_1_FILE.encode(),
         VERSION_1_FILE.replace("\n", "\r\n").encode("utf-8-sig"),
         VERSION_1_FILE.replace('"inline"', "' Inline'").encode(),
+        VERSION_1_FILE.replace("1 KiB", "1\N{NO-BREAK SPACE}KiB").encode(),
     ],
-    ids=["plain", "BOM and CRLF", "case and whitespace"],
+    ids=["plain", "BOM and CRLF", "case and whitespace", "no-break space"],
 )
 def test_version_1_file_sets_its_options(config_path, content):
     config_path.write_bytes(content)
