@@ -193,14 +193,16 @@ async def _read_model(
     client: UpstreamClient, name: str, entries: Mapping[str, _ModelEntry]
 ) -> Model | None:
     """Return the model from the first server API that describes it, or else None."""
+    # llama.cpp's router lists the context size that a model was trained for. Older
+    # builds serve that list without a key, so only /props shows a missing key.
+    if any(entry.owned_by == "llamacpp" for entry in entries.values()):
+        model = await _read_llama_cpp_model(client, name, is_required=True)
+        if model:
+            return model
     if name in entries:
         model = _read_model_entry(entries[name])
         if model:
             return model
-    # llama.cpp serves its model list without a key, so /props is the first request
-    # that can show a missing key.
-    if any(entry.owned_by == "llamacpp" for entry in entries.values()):
-        return await _read_llama_cpp_model(client, name, is_required=True)
     for read_model in (
         _read_llama_cpp_model,
         _read_ollama_model,

@@ -81,6 +81,13 @@ def test_llama_cpp_model_name_is_encoded_in_query(upstream, discover_model):
     assert discover_model() == Model("a/b&c:Q4", 20_000, True)
 
 
+def test_llama_cpp_context_size_is_the_loaded_one(upstream, discover_model):
+    set_model_list(upstream, "m", owned_by="llamacpp", context_length=262_144)
+    upstream.routes["/props?model=m"] = LLAMA_PROPERTIES
+
+    assert discover_model().context_size == 20_000
+
+
 def test_llama_swap_model_is_read_through_upstream_route(upstream, discover_model):
     set_model_list(upstream, "m", owned_by="llama-swap")
     upstream.routes["/upstream/m/props?model=m"] = LLAMA_PROPERTIES

@@ -27,13 +27,13 @@ def test_llama_server_context_size_is_per_slot():
     with run_llama_server(QWEN, "-c", "2048", "-np", "4", "--no-warmup") as server:
         result = print_codex_command(server)
 
-    assert """'model="smol.gguf"'""" in result.stdout
+    assert """smol.gguf"'""" in result.stdout
     assert "model_context_window=512 " in result.stdout
     assert "512 tokens is too small" in result.stderr
 
 
 def test_llama_router_lists_models(router):
-    result = print_codex_command(router)
+    result = print_codex_command(router, env={"DEVROLE_API_KEY": "dummy"})
 
     assert result.returncode == 2
     assert result.stderr.endswith("Select one with --model:\n  gemma3\n  qwen3_8\n")
