@@ -4,7 +4,6 @@ The default middleware imports this module, so it imports no HTTP library. The c
 use aiohttp, whose session is set up in `proxy/client.py`.
 """
 
-import socket
 import sys
 from functools import lru_cache
 from ipaddress import ip_address, ip_network
@@ -123,6 +122,8 @@ def create_transport(
     Args:
         proxy_url: The forward proxy of every request, or None to connect directly.
     """
+    import socket  # the default middleware does not need it
+
     limits = library.Limits(
         max_connections=_MAX_CONNECTION_COUNT,
         max_keepalive_connections=_MAX_IDLE_CONNECTION_COUNT,
