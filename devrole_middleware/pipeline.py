@@ -1,8 +1,10 @@
-"""The request path of every entry point: parse, resolve the policy, rewrite."""
+"""The request path of every entry point: parse, resolve the policy, rewrite, retry."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from copy import replace
+from functools import cached_property, lru_cache
 from time import monotonic
+from typing import TYPE_CHECKING, Protocol
 
 from msgspec import Struct
 
@@ -11,12 +13,16 @@ from .core.report import Report
 from .errors import BodyParseError, RequestError
 from .fitting.backend import Backend
 from .fitting.credentials import get_load_options
+from .fitting.policy_config import PolicyConfig
 from .fitting.resolution import Resolution
-from .fitting.resolver import PolicyResolver, log_info
+from .fitting.resolver import MAX_MODEL_NAME_LENGTH, PolicyResolver, log_info
 from .policy import Placement, Policy, as_policy
 from .request.parsing import ParsedRequest, parse_request
 from .request.rewriting import RewriteResult, rewrite_request
 from .settings import Settings, build_final_config
+
+if TYPE_CHECKING:
+    from .fitting.learning.learner import LearningEvent, PolicyLearner
 
 # A backend, or a function that selects one by the request's model.
 type BackendSource = Backend | Callable[[str], Backend | None] | None
@@ -29,20 +35,38 @@ class ProcessedRequest(Struct, gc=False):
         body: The uncompressed body to forward. None to forward the original, which is
             always so in a dry run.
         result: The rewrite, also in a dry run. None if nothing changed.
+        backend: The destination, if it is known.
+        is_rejected: `Pipeline.send_request` has found its response to be a rejection.
     """
 
     body: bytes | None
     request: ParsedRequest
     result: RewriteResult | None
     resolution: Resolution
+    backend: Backend | None
+    is_rejected: bool = False
+
+
+class BackendResponse(Protocol):
+    """A response whose headers have arrived, and that the client has not seen."""
+
+    status: int
+
+    async def detect_rejection(self) -> bool:
+        """Return whether this is a rejection, without consuming the body."""
+
+    async def aclose(self) -> None:
+        """Discard the response."""
 
 
 class Pipeline:
-    """Applies `settings` to request bodies. Thread-safe.
+    """Applies `settings` to requests. Thread-safe.
 
     Args:
-        log: Called with one line for each new choice of policy.
-        clock: Returns the time in seconds, for the policy cache.
+        log: Called with one line for each new choice of policy, and for each search.
+        log_dry_runs: False if the caller logs each request of a dry run itself.
+        on_learning_event: Called for each `LearningEvent`.
+        clock: Returns monotonic seconds.
     """
 
     def __init__(
@@ -50,11 +74,22 @@ class Pipeline:
         settings: Settings,
         *,
         log: Callable[[str], object] | None = None,
+        log_dry_runs: bool = True,
+        on_learning_event: Callable[[LearningEvent], object] | None = None,
         clock: Callable[[], float] = monotonic,
     ) -> None:
         self.settings = settings
-        self._log = log or log_info
         self.resolver = PolicyResolver(fit=settings.fit, log=log, clock=clock)
+        self._log = log or log_info
+        self._on_learning_event = on_learning_event
+        self.report_hook = settings.on_rewrite
+        if settings.dry_run and log_dry_runs:
+            self.report_hook = self._report_dry_run
+        # With no backend, the policy depends only on the model and the API, unless the
+        # operator's function chooses it.
+        self._get_offline_resolution = self._resolve_offline
+        if isinstance(settings.policy, PolicyConfig):
+            self._get_offline_resolution = lru_cache(1024)(self._resolve_offline)
 
     async def process_request(
         self,
@@ -67,6 +102,8 @@ class Pipeline:
         is_frame: bool = False,
     ) -> ProcessedRequest | None:
         """Rewrite `body` for `backend`, and call the `on_rewrite` hook.
+
+        This suspends only if the sender of `backend` does.
 
         Args:
             encoding: The request's Content-Encoding.
@@ -83,57 +120,161 @@ class Pipeline:
         settings = self.settings
         try:
             request = parse_request(body, dialect, settings.max_body_size, encoding)
-            model, api = request.model, dialect.api
-            if policy is None:
-                config = settings.get_policy_config(model, api)
-            else:
-                config = build_final_config(as_policy(policy), "set for this request")
-            backend = _select_backend(request, backend) if backend else None
-            resolver = self.resolver
-            resolution = resolver.get_cached_resolution(model, api, config, backend)
-            if resolution is None:
-                resolution = await resolver.resolve_policy(
-                    model,
-                    api,
-                    config,
-                    backend,
-                    load_options=get_load_options(request),
+            model = request.model
+            if backend or policy is not None or len(model) > MAX_MODEL_NAME_LENGTH:
+                backend = _select_backend(request, backend)
+                resolution = await self._resolve_policy(request, backend, policy)
+                return await self._rewrite_for_backend(
+                    request, resolution, backend, is_frame=is_frame
                 )
+            # The default middleware's path, on which each call is measurable.
+            resolution = self._get_offline_resolution(model, dialect.api)
             result = rewrite_request(request, resolution.policy, is_frame=is_frame)
-            server = resolution.server
-            if server and server.drops_old_turns and result and backend:
-                from .fitting.overflow import hoist_on_overflow
-
-                result, resolution = await hoist_on_overflow(
-                    result,
-                    resolution,
-                    backend,
-                    load_options=get_load_options(request),
-                )
         except BodyParseError:
             return None
         except RequestError as error:
-            if not settings.dry_run:
+            if self.should_reject(error):
                 raise
+            return None
+        return self._finish_request(request, result, resolution, None)
+
+    def should_reject(self, error: RequestError) -> bool:
+        """Return whether the client gets `error`. In a dry run, log it instead."""
+        if self.settings.dry_run:
             self._log(
                 f"Dry run: would reject a request with {error.status} {error.code}"
             )
-            return None
-        if result and settings.on_rewrite:
-            call_rewrite_hook(settings.on_rewrite, result)
-        new_body = result.body if result and not settings.dry_run else None
-        return ProcessedRequest(new_body, request, result, resolution)
+        return not self.settings.dry_run
 
-    def rewrite_request(
+    async def send_request[Response: BackendResponse](
+        self,
+        processed: ProcessedRequest,
+        send_body: Callable[[bytes | None], Awaitable[Response]],
+    ) -> tuple[ProcessedRequest, Response]:
+        """Send `processed`, and again after a rejection if another policy may help.
+
+        Args:
+            send_body: Sends the client's request with a new body, or as it is if the
+                body is None.
+
+        Returns:
+            The response for the client, and the version of the request that got it.
+            Every other response is closed.
+        """
+        response = await send_body(processed.body)
+        request, backend = processed.request, processed.backend
+        if backend is None or not self._can_learn(processed.resolution, backend):
+            return processed, response
+        retry_response = None
+        try:
+            if not await response.detect_rejection():
+                if response.status == 200:
+                    self._learner.record_acceptance(request, processed.resolution)
+                return processed, response
+
+            processed.is_rejected = True
+            handler = self._learner.create_retry_handler(
+                request, processed.resolution, backend
+            )
+            while processed.is_rejected:
+                retry = await handler.select_retry()
+                if retry is None:
+                    break
+                resolution = replace(processed.resolution, policy=retry.policy)
+                retried = await self._rewrite_for_backend(request, resolution, backend)
+                retry_response = await send_body(retried.body)
+                retried.is_rejected = await retry_response.detect_rejection()
+                is_accepted = retry_response.status == 200 and not retried.is_rejected
+                if is_accepted or not retry.is_fallback:
+                    processed = retried
+                    response, retry_response = retry_response, response
+                await retry_response.aclose()
+        except BaseException:
+            await response.aclose()
+            if retry_response is not None:
+                await retry_response.aclose()
+            raise
+        return processed, response
+
+    async def learn_from_rejection(self, processed: ProcessedRequest) -> None:
+        """Correct the policy for later requests, if the host does the retrying."""
+        backend = processed.backend
+        if backend and self._can_learn(processed.resolution, backend):
+            handler = self._learner.create_retry_handler(
+                processed.request, processed.resolution, backend
+            )
+            await handler.learn_policy()
+
+    @cached_property
+    def _learner(self) -> PolicyLearner:
+        from .fitting.learning.learner import PolicyLearner  # imports asyncio
+
+        return PolicyLearner(self.resolver, self._log, self._on_learning_event)
+
+    def _can_learn(self, resolution: Resolution, backend: Backend) -> bool:
+        if self.settings.dry_run:
+            return False
+        return self._learner.can_learn(resolution, backend)
+
+    def _resolve_offline(self, model: str, api: str) -> Resolution:
+        config = self.settings.get_policy_config(model, api)
+        return self.resolver.resolve_offline(model, api, config)
+
+    async def _resolve_policy(
         self,
         request: ParsedRequest,
-        policy: Policy,
-    ) -> RewriteResult | None:
-        """Rewrite `request` under `policy`, and call the `on_rewrite` hook."""
-        result = rewrite_request(request, policy)
-        if result and self.settings.on_rewrite:
-            call_rewrite_hook(self.settings.on_rewrite, result)
-        return result
+        backend: Backend | None,
+        policy: Policy | Placement | None,
+    ) -> Resolution:
+        model, api = request.model, request.dialect.api
+        if policy is None:
+            config = self.settings.get_policy_config(model, api)
+        else:
+            config = build_final_config(as_policy(policy), "set for this request")
+        return await self.resolver.resolve_policy(
+            model, api, config, backend, load_options=get_load_options(request)
+        )
+
+    async def _rewrite_for_backend(
+        self,
+        request: ParsedRequest,
+        resolution: Resolution,
+        backend: Backend | None,
+        *,
+        is_frame: bool = False,
+    ) -> ProcessedRequest:
+        result = rewrite_request(request, resolution.policy, is_frame=is_frame)
+        server = resolution.server
+        if server and server.drops_old_turns and result and backend:
+            from .fitting.overflow import hoist_on_overflow
+
+            result, resolution = await hoist_on_overflow(
+                result, resolution, backend, get_load_options(request)
+            )
+        return self._finish_request(request, result, resolution, backend)
+
+    def _finish_request(
+        self,
+        request: ParsedRequest,
+        result: RewriteResult | None,
+        resolution: Resolution,
+        backend: Backend | None,
+    ) -> ProcessedRequest:
+        """Report `result` to the hook, and select the body to forward."""
+        if result and self.report_hook:
+            call_rewrite_hook(self.report_hook, result)
+        body = result.body if result and not self.settings.dry_run else None
+        return ProcessedRequest(body, request, result, resolution, backend)
+
+    def _report_dry_run(self, report: Report) -> None:
+        log_info(
+            f"Dry run: would rewrite a {report.api} request for "
+            f"{report.model[:200]!a} under {report.placement}: folded={report.folded} "
+            f"hoisted={report.hoisted} noted={report.noted} renamed={report.renamed} "
+            f"merged={report.merged} repaired={','.join(report.repaired) or 'none'}"
+        )
+        if self.settings.on_rewrite:
+            self.settings.on_rewrite(report)
 
 
 def _select_backend(request: ParsedRequest, source: BackendSource) -> Backend | None:

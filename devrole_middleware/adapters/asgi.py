@@ -3,7 +3,7 @@
 __lazy_modules__ = ["devrole_middleware.conversion"]  # only error responses need it
 
 from io import BytesIO
-from typing import TYPE_CHECKING, Unpack
+from typing import Unpack
 
 from ..conversion import CONVERTERS
 from ..core.dialects import Dialect
@@ -12,17 +12,18 @@ from ..errors import BodyTooLargeError, ConfigError, RequestError
 from ..pipeline import BackendSource, Pipeline
 from ..request.headers import BODY_HEADERS, parse_content_length
 from ..settings import Options, load_settings
-from .asgi_types import ASGIApp, Message, Receive, Scope, Send
-from .dry_run import add_dry_run_logging, log_suppressed_error
-from .frameworks import (
+from .hosts import (
+    ASGIApp,
+    InProcessProbeClient,
+    Message,
+    Receive,
+    Scope,
+    Send,
     detect_inference_server,
     is_built_on_first_call,
     reject_django_setting,
 )
 from .lazy_report import create_report
-
-if TYPE_CHECKING:
-    from .in_process import InProcessProbeClient
 
 POLICY_STATE_KEY = "devrole_policy"
 REPORT_STATE_KEY = "devrole_report"
@@ -95,9 +96,8 @@ class DevRoleMiddleware:
                 policy=state.get(POLICY_STATE_KEY),
             )
         except RequestError as error:
-            if not self._settings.dry_run:
+            if self._pipeline.should_reject(error):
                 return await _send_error(send, dialect, error)
-            log_suppressed_error(error)
             processed = None
 
         if processed and processed.result:
@@ -121,7 +121,7 @@ class DevRoleMiddleware:
         await self.app(scope, replay_body, send)
 
     def _configure_pipeline(self, options: Options) -> None:
-        self._settings = add_dry_run_logging(load_settings(options))
+        self._settings = load_settings(options)
         self._pipeline = Pipeline(self._settings)
         if self._settings.upstream:
             from ..fitting.http_client import send_probe_async
@@ -139,8 +139,6 @@ class DevRoleMiddleware:
         if server_name is None:
             return
         import logging
-
-        from .in_process import InProcessProbeClient
 
         # vLLM prints only the records of its own loggers.
         logger = logging.getLogger(f"{server_name}.devrole_middleware")

@@ -9,7 +9,7 @@ from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 from ..errors import require_extra
 from ..settings import Options
 from .asgi import REPORT_STATE_KEY, DevRoleMiddleware
-from .asgi_types import Message, Receive, Scope, Send
+from .hosts import Message, Receive, Scope, Send
 from .wsgi import REPORT_ENVIRON_KEY
 
 

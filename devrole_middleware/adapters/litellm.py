@@ -18,20 +18,18 @@ from ..errors import BodyParseError, RequestError
 from ..fitting.backend import Backend
 from ..fitting.blocking import run_blocking
 from ..fitting.http_client import send_probe, send_probe_async
-from ..fitting.learning.learner import PolicyLearner, RetryHandler
 from ..fitting.learning.rejections import REJECTION_STATUSES
 from ..fitting.resolution import Resolution
-from ..fitting.resolver import PolicyResolver
 from ..fitting.senders import AsyncSender, BlockingSender
+from ..pipeline import Pipeline, ProcessedRequest
 from ..policy import Policy
 from ..request.parsing import parse_request
 from ..settings import Options, load_settings
-from .dry_run import add_dry_run_logging, log_suppressed_error
 from .litellm_deployments import Deployment, ProviderRequest
 from .litellm_policy import (
-    choose_policy,
-    choose_policy_for_request,
+    select_deployment_policy,
     select_load_options,
+    select_request_policy,
 )
 from .objects import rewrite_object
 
@@ -76,9 +74,9 @@ class DevRoleCallback(CustomLogger):  # type: ignore[misc]
 
     def __init__(self, **options: Unpack[Options]) -> None:
         super().__init__()
-        self._settings = add_dry_run_logging(load_settings(options))
-        self._resolver = PolicyResolver(fit=self._settings.fit)
-        self._learner = PolicyLearner(self._resolver)
+        self._settings = load_settings(options)
+        self._pipeline = Pipeline(self._settings)
+        self._resolver = self._pipeline.resolver
 
     async def async_pre_call_deployment_hook(
         self, kwargs: dict[str, Any], call_type: Any
@@ -99,7 +97,7 @@ class DevRoleCallback(CustomLogger):  # type: ignore[misc]
         # LiteLLM passes None for each parameter that the client omitted.
         request = {name: value for name, value in kwargs.items() if value is not None}
         conversation = {dialect.items_field: details.get("messages")}  # if positional
-        policy = await choose_policy_for_request(
+        policy = await select_request_policy(
             ProviderRequest(deployment, dialect, conversation | request),
             resolution,
             select_load_options(upstream_api, kwargs),
@@ -126,7 +124,7 @@ class DevRoleCallback(CustomLogger):  # type: ignore[misc]
         policy = state.deferred_policy
         if is_sync_call:
             policy = run_blocking(
-                choose_policy_for_request(
+                select_request_policy(
                     state.request,
                     self._resolve_policy(state.request),
                     select_load_options(dialect.api, body.get("options")),
@@ -153,8 +151,7 @@ class DevRoleCallback(CustomLogger):  # type: ignore[misc]
             deployment, dialect.api, body.get("options")
         )
         backend = deployment.create_backend(_ASYNC_SENDER)
-        if handler := self._create_retry_handler(request, resolution, backend):
-            await handler.learn_policy()
+        await self._learn_policy(request, resolution, backend)
 
     def log_failure_event(
         self, kwargs: Json, response_obj: object, start_time: object, end_time: object
@@ -167,8 +164,7 @@ class DevRoleCallback(CustomLogger):  # type: ignore[misc]
             return
         resolution = self._resolve_policy(request)
         backend = request.deployment.create_backend(_BLOCKING_SENDER)
-        if handler := self._create_retry_handler(request, resolution, backend):
-            run_blocking(handler.learn_policy())
+        run_blocking(self._learn_policy(request, resolution, backend))
 
     def _resolve_policy(self, request: ProviderRequest) -> Resolution:
         deployment, dialect, body = request
@@ -198,11 +194,12 @@ class DevRoleCallback(CustomLogger):  # type: ignore[misc]
     ) -> Json | None:
         settings = self._settings
         try:
-            rewritten = rewrite_object(request, dialect, policy, settings.on_rewrite)
+            rewritten = rewrite_object(
+                request, dialect, policy, self._pipeline.report_hook
+            )
         except RequestError as error:
-            if not settings.dry_run:
+            if self._pipeline.should_reject(error):
                 raise
-            log_suppressed_error(error)
             return None
         return None if settings.dry_run else rewritten
 
@@ -215,19 +212,21 @@ class DevRoleCallback(CustomLogger):  # type: ignore[misc]
         state: _CallState | None = details.get(_CALL_STATE_KEY)
         return state.request if state else None
 
-    def _create_retry_handler(
+    async def _learn_policy(
         self,
         request: ProviderRequest,
         resolution: Resolution,
         backend: Backend | None,
-    ) -> RetryHandler | None:
-        is_unchanged = choose_policy(request.deployment, resolution).placement == "off"
+    ) -> None:
+        is_unchanged = (
+            select_deployment_policy(request.deployment, resolution).placement == "off"
+        )
         if backend is None or is_unchanged:
             return None
         with suppress(TypeError, BodyParseError, RequestError):  # not plain JSON
             parsed = parse_request(json.encode(request.body), request.dialect)
-            return self._learner.create_retry_handler(parsed, resolution, backend)
-        return None
+            processed = ProcessedRequest(None, parsed, None, resolution, backend)
+            await self._pipeline.learn_from_rejection(processed)
 
 
 def _get_call_details(kwargs: Mapping[str, Any]) -> Json:

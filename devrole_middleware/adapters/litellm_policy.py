@@ -15,7 +15,7 @@ from ..request.rewriting import rewrite_request
 from .litellm_deployments import Deployment, ProviderRequest
 
 
-def choose_policy(deployment: Deployment, resolution: Resolution) -> Policy:
+def select_deployment_policy(deployment: Deployment, resolution: Resolution) -> Policy:
     """Return the policy of `resolution`, or `off` if LiteLLM's conversion suffices."""
     # `anthropic/claude-...` at another URL is a relay, unless it renders prompts.
     is_claude_relay = (
@@ -28,15 +28,15 @@ def choose_policy(deployment: Deployment, resolution: Resolution) -> Policy:
     return resolution.policy
 
 
-async def choose_policy_for_request(
+async def select_request_policy(
     request: ProviderRequest,
     resolution: Resolution,
     load_options: Json | None,
     sender: Sender,
 ) -> Policy:
-    """Do as `choose_policy` does, but hoist if Ollama would drop a note."""
+    """Return the deployment's policy, but hoist if Ollama would drop a note."""
     deployment, dialect, body = request
-    policy = choose_policy(deployment, resolution)
+    policy = select_deployment_policy(deployment, resolution)
     if not (resolution.server and resolution.server.drops_old_turns):
         return policy
     names = body.keys() & dialect.scanner.inspected_fields

@@ -16,8 +16,7 @@ from ..fitting.blocking import run_blocking
 from ..pipeline import BackendSource, Pipeline
 from ..request.headers import BODY_HEADERS, parse_content_length
 from ..settings import Options, load_settings
-from .dry_run import add_dry_run_logging, log_suppressed_error
-from .frameworks import reject_django_setting
+from .hosts import reject_django_setting
 from .lazy_report import create_report
 
 POLICY_ENVIRON_KEY = "devrole.policy"
@@ -46,7 +45,7 @@ class DevRoleWSGIMiddleware:
             "application = DevRoleWSGIMiddleware(get_wsgi_application())"
         )
         self.app = app
-        self._settings = add_dry_run_logging(load_settings(options))
+        self._settings = load_settings(options)
         self._pipeline = Pipeline(self._settings)
         self._select_backend: BackendSource = None
         if self._settings.upstream:
@@ -74,9 +73,8 @@ class DevRoleWSGIMiddleware:
             if environ.get("CONTENT_LENGTH") or environ.get("wsgi.input_terminated"):
                 self._rewrite_body(environ, dialect)
         except RequestError as error:
-            if not self._settings.dry_run:
+            if self._pipeline.should_reject(error):
                 return _send_error(start_response, dialect, error)
-            log_suppressed_error(error)
         return self.app(environ, start_response)
 
     def _rewrite_body(self, environ: WSGIEnvironment, dialect: Dialect) -> None:

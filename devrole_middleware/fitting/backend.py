@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Coroutine, Hashable, Iterable, Sequence
+from collections.abc import Callable, Coroutine, Hashable, Iterable, Iterator, Sequence
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 PROBE_TIMEOUT_SECONDS = 10.0
 MAX_RESPONSE_BYTES = 16 << 20
+# After one of these, the upstream may come back with another server or model.
+UNAVAILABLE_STATUSES = (502, 503)
 _MAX_CONCURRENT_REQUESTS = 4
 
 type Headers = tuple[tuple[str, str], ...]
@@ -143,6 +145,7 @@ class Backend(Struct, frozen=True):
         query: The raw query string that probes repeat. It may hold a credential.
         timeout_seconds: The longest that the request waits for a search, which then
             continues in the background. None for no limit.
+        endpoint_url: The URL of the request itself, if `url` is not that.
     """
 
     url: str
@@ -150,6 +153,20 @@ class Backend(Struct, frozen=True):
     headers: Iterable[tuple[str, str]] = ()
     query: str = ""
     timeout_seconds: float | None = None
+    endpoint_url: str = ""
+
+
+class RawHeaders(Struct):
+    """The headers of an ASGI scope or an httpx request, for `Backend.headers`.
+
+    They are decoded on iteration, because most requests cause no probe.
+    """
+
+    pairs: Iterable[tuple[bytes, bytes]]
+
+    def __iter__(self) -> Iterator[tuple[str, str]]:
+        for name, value in self.pairs:
+            yield name.decode("latin-1").lower(), value.decode("latin-1")
 
 
 class ModelKey(NamedTuple):
@@ -163,7 +180,7 @@ class ModelKey(NamedTuple):
 class FailureKind(Enum):
     """The class of a `ProbeError`, which selects its backoff schedule."""
 
-    UNAVAILABLE = auto()  # no connection, or HTTP 503
+    UNAVAILABLE = auto()  # no connection, or HTTP 502 or 503
     TIMEOUT = auto()
     UNEXPECTED_RESPONSE = auto()
     NO_ENDPOINT = auto()

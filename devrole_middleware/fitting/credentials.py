@@ -1,8 +1,9 @@
-"""The parts of a client's request that its probes repeat."""
+"""The parts of a client's request that its probes repeat, and the client's scope."""
 
 import re
 from collections.abc import Mapping
 from contextlib import suppress
+from enum import Enum, auto
 from functools import lru_cache
 from typing import Any, NamedTuple, Self
 
@@ -13,7 +14,12 @@ from ..request.headers import BODY_HEADERS
 from ..request.parsing import ParsedRequest
 from .backend import PROBE_TIMEOUT_SECONDS, Backend, Headers, HTTPRequest
 
-_CREDENTIAL_HEADER = "auth|key|token|secret|cookie|signature|^host$"
+_CREDENTIAL_NAME = "auth|key|token|secret"
+# Portkey, LiteLLM and Helicone choose the provider by these.
+_ROUTING_HEADER = (
+    "host|x-portkey-(provider|config|custom-host)|x-litellm-tags"
+    "|helicone-(target-url|target-provider|openai-api-base|model-override)"
+)
 # They describe one request's body, connection or trace.
 _PER_REQUEST_HEADER = (
     "|".join(BODY_HEADERS)
@@ -34,13 +40,32 @@ _OLLAMA_RUNNER_OPTIONS = (
 _MAX_OPTION_BYTES = 100
 
 
+class _HeaderKind(Enum):
+    PER_REQUEST = auto()
+    CREDENTIAL = auto()
+    COOKIE = auto()
+    ROUTING = auto()
+    OPTIONAL = auto()
+
+
+class ClientScope(NamedTuple):
+    """Identifies the clients that share a learned policy and a backoff.
+
+    Attributes:
+        credential: The hash of the headers and query parameters that are named like a
+            credential, or of the cookies if there are none.
+        route: The hash of the headers by which known gateways choose a provider.
+    """
+
+    credential: int = 0
+    route: int = 0
+
+
 class ProbeCredentials(NamedTuple):
     """Everything that a client contributes to a probe, besides the model name.
 
-    Its hash therefore identifies the clients that a failed probe may affect.
-
     Attributes:
-        headers: Any header may carry a credential, so most are repeated.
+        headers: Any header may be required, so most are repeated.
         load_options: A JSON object of the request fields that decide how the model is
             loaded. A probe with other values would make the server reload it.
     """
@@ -48,18 +73,46 @@ class ProbeCredentials(NamedTuple):
     headers: Headers
     query: str = ""
     load_options: bytes = b"{}"
+    scope: ClientScope = ClientScope()
 
     @classmethod
     def from_backend(
         cls, backend: Backend, load_options: Mapping[str, Any] | None = None
     ) -> Self:
-        headers = [each for each in backend.headers if _should_forward_header(each[0])]
+        headers = []
+        secrets = []
+        cookies = []
+        routes = []
+        for name, value in backend.headers:
+            header = name.lower(), value
+            kind = _classify_header(name)
+            if kind is not _HeaderKind.PER_REQUEST:
+                headers.append((name, value))
+            if kind is _HeaderKind.CREDENTIAL:
+                secrets.append(header)
+            elif kind is _HeaderKind.COOKIE:
+                cookies.append(header)
+            elif kind is _HeaderKind.ROUTING:
+                routes.append(header)
+        if backend.query:
+            for parameter in backend.query.split("&"):
+                name, _, value = parameter.partition("=")
+                if re.search(_CREDENTIAL_NAME, name.lower()):
+                    secrets.append((name, value))
+        # A CDN's cookies change often, so they count only where they must be the key.
+        scope = ClientScope(
+            hash(frozenset(secrets or cookies)), hash(frozenset(routes))
+        )
         options = json.encode(load_options) if load_options else b"{}"
-        return cls(tuple(headers), backend.query, options)
+        return cls(tuple(headers), backend.query, options, scope)
 
     def remove_optional_headers(self) -> Self:
-        """Return a copy with only the headers whose names suggest a credential."""
-        headers = [each for each in self.headers if _is_credential_header(each[0])]
+        """Return a copy with only the headers that may determine its scope."""
+        headers = [
+            (name, value)
+            for name, value in self.headers
+            if _classify_header(name) is not _HeaderKind.OPTIONAL
+        ]
         return self._replace(headers=tuple(headers))
 
     def build_request(
@@ -102,10 +155,12 @@ def _decode_scalars(fields: Mapping[str, Raw]) -> dict[str, Any]:
 
 
 @lru_cache(maxsize=256)
-def _should_forward_header(name: str) -> bool:
-    return not re.fullmatch(_PER_REQUEST_HEADER, name.lower())
-
-
-@lru_cache(maxsize=256)
-def _is_credential_header(name: str) -> bool:
-    return bool(re.search(_CREDENTIAL_HEADER, name.lower()))
+def _classify_header(name: str) -> _HeaderKind:
+    name = name.lower()
+    if re.fullmatch(_PER_REQUEST_HEADER, name):
+        return _HeaderKind.PER_REQUEST
+    if re.search(_CREDENTIAL_NAME, name):
+        return _HeaderKind.CREDENTIAL
+    if re.fullmatch(_ROUTING_HEADER, name):
+        return _HeaderKind.ROUTING
+    return _HeaderKind.COOKIE if name == "cookie" else _HeaderKind.OPTIONAL

@@ -1,4 +1,4 @@
-"""Chooses a policy from the sources that are available. It does no I/O."""
+"""Builds a resolution from the best source that is available. It does no I/O."""
 
 from copy import replace
 from typing import TYPE_CHECKING
@@ -17,59 +17,10 @@ if TYPE_CHECKING:
 _MAX_ERROR_LENGTH = 300
 
 
-def choose_policy(
-    key: ModelKey,
-    url: str,
-    policy_config: PolicyConfig,
-    *,
-    fit: bool,
-    has_sender: bool,
-    profile: ModelProfile | None = None,
-    failure: ProbeFailure | None = None,
-    learned_policy: Policy | None = None,
-) -> Resolution:
-    """Rank the sources of `PolicySource`. The operator's fields override each.
-
-    Args:
-        url: The URL of the request; empty if unknown.
-        has_sender: The entry point can send requests to the upstream.
-        profile: The last successful search, which stands if a later one failed.
-        failure: The requesting client's last failed probe.
-    """
-    if policy_config.is_final:
-        policy = policy_config.policy
-        source = PolicySource.OPERATOR
-        return Resolution(policy, source, policy_config.reason, key, policy_config)
-
-    server = profile.detected_server.server if profile else failure and failure.server
-    has_no_endpoint = failure is not None and failure.kind is FailureKind.NO_ENDPOINT
-    can_learn = fit and has_sender and (server is None or has_no_endpoint)
-    if can_learn and learned_policy:
-        reason = "learned from a rejection"
-        source = PolicySource.LEARNED
-        return Resolution(
-            learned_policy, source, reason, key, policy_config, can_learn=True
-        )
-    if profile:
-        resolution = _resolve_from_profile(key, policy_config, profile)
-        return replace(resolution, can_learn=can_learn)
-
-    base_policy = server.base_policy if server else Policy()
-    resolution = _resolve_from_names(key, url, policy_config, base_policy, fit=fit)
-    reason = resolution.reason
-    if failure and not has_no_endpoint:
-        reason += f"; probing failed: {failure.reason}"
-    return replace(
-        resolution,
-        reason=reason,
-        server=None if has_no_endpoint else server,
-        can_learn=can_learn,
-    )
-
-
-def _resolve_from_profile(
+def resolve_from_profile(
     key: ModelKey, policy_config: PolicyConfig, profile: ModelProfile
 ) -> Resolution:
+    """Return the probed policy, with the operator's fields in place of its own."""
     server, path_prefix = profile.detected_server
     result = profile.result
     policy = policy_config.apply_overrides(result.policy)
@@ -82,7 +33,8 @@ def _resolve_from_profile(
     limitations = tuple(sorted(result.limitations))
     if limitations:
         reason += f"; the model cannot render {', or '.join(limitations)}"
-    if lossy_repairs := sorted(policy.repairs & LOSSY_REPAIR_NAMES):
+    lossy_repairs = sorted(policy.repairs & LOSSY_REPAIR_NAMES)
+    if lossy_repairs:
         reason += f"; repairs that discard content: {', '.join(lossy_repairs)}"
     return Resolution(
         policy,
@@ -94,13 +46,27 @@ def _resolve_from_profile(
         path_prefix=path_prefix,
         is_verified=not result.error,
         limitations=limitations,
+        learning_key=hash((key, policy_config, profile.fingerprint)),
     )
 
 
-def _resolve_from_names(
-    key: ModelKey, url: str, policy_config: PolicyConfig, policy: Policy, *, fit: bool
+def resolve_from_names(
+    key: ModelKey,
+    url: str,
+    policy_config: PolicyConfig,
+    failure: ProbeFailure | None,
+    *,
+    fit: bool,
 ) -> Resolution:
-    """Adjust `policy` to the provider at `url` and to the model's family."""
+    """Guess the policy from the provider at `url` and from the model's family.
+
+    Args:
+        url: The URL of the request; empty if unknown.
+        failure: The requesting client's last failed probe.
+        fit: False to ignore the model's name, and to allow no correction.
+    """
+    server = failure.server if failure else None
+    policy = server.base_policy if server else Policy()
     source, reason = PolicySource.DEFAULT, "the default"
     if url:
         placement = get_provider_placement(url, key.model, key.api)
@@ -108,10 +74,26 @@ def _resolve_from_names(
         source, reason = PolicySource.URL, "chosen by URL"
     if "placement" in policy_config.explicit_fields:
         reason = "as configured"
+    unnamed_policy = policy_config.apply_to_default(policy)
 
     family = find_model_family(url, key.model) if fit else None
     if family:
         policy = apply_model_family(policy, url, key.model, key.api)
         source, reason = PolicySource.MODEL_NAME, f"the name matches {family.name}"
     policy = policy_config.apply_to_default(policy)
-    return Resolution(policy, source, reason, key, policy_config)
+
+    if failure and failure.kind is FailureKind.NO_ENDPOINT:
+        server = None
+    elif failure:
+        reason += f"; probing failed: {failure.reason}"
+    can_learn = fit and policy.placement != "off"
+    return Resolution(
+        policy,
+        source,
+        reason,
+        key,
+        policy_config,
+        server=server,
+        unnamed_policy=None if unnamed_policy == policy else unnamed_policy,
+        learning_key=hash((key, policy_config, policy)) if can_learn else None,
+    )

@@ -1,7 +1,6 @@
 """Rewrites a request, sends it to the upstream, and reports the response."""
 
 import asyncio
-import copy
 from functools import lru_cache
 
 import aiohttp
@@ -9,11 +8,9 @@ from aiohttp import hdrs, web
 
 from ..core.dialects import Dialect
 from ..errors import BodyTooLargeError
-from ..fitting.backend import Backend
-from ..fitting.learning.learner import PolicyLearner
+from ..fitting.backend import UNAVAILABLE_STATUSES, Backend
 from ..fitting.resolver import get_root_url
 from ..pipeline import Pipeline, ProcessedRequest
-from ..policy import Policy
 from ..request.headers import BODY_HEADERS
 from .access_log import AccessLogger
 from .client import create_probe_sender
@@ -23,9 +20,6 @@ from .logs import logger
 from .metrics import Metrics
 from .relay import Relay, UpstreamResponse
 from .upstream import Upstream
-
-# After these, the upstream may come back with another server or model.
-_UNAVAILABLE_STATUSES = (502, 503)
 
 
 class Forwarder:
@@ -42,11 +36,11 @@ class Forwarder:
         self._settings = settings = config.settings
         self._metrics = metrics
         self._probe_sender = create_probe_sender(session, config.upstream)
-        self._pipeline = Pipeline(settings, log=logger.info)
-        self._learner = PolicyLearner(
-            self._pipeline.resolver,
+        self._pipeline = Pipeline(
+            settings,
             log=logger.info,
-            on_event=metrics.count_learning_event,
+            log_dry_runs=False,
+            on_learning_event=metrics.count_learning_event,
         )
         self._access_logger = AccessLogger(config.upstream, dry_run=settings.dry_run)
 
@@ -80,7 +74,13 @@ class Forwarder:
 
         path, _, query = request.raw_path.partition("?")
         endpoint_url, probe_url = _get_urls(self._config.upstream, path, dialect.api)
-        backend = Backend(probe_url, self._probe_sender, headers.items(), query)
+        backend = Backend(
+            probe_url,
+            self._probe_sender,
+            headers.items(),
+            query,
+            endpoint_url=endpoint_url,
+        )
         encoding = ",".join(headers.getall(hdrs.CONTENT_ENCODING, ()))
         processed = await self._pipeline.process_request(
             body, dialect, encoding=encoding, backend=backend
@@ -88,31 +88,23 @@ class Forwarder:
         if processed is None:
             return await self.forward_unchanged(relay, headers, dialect, body)
 
-        retry_handler = None
-        if not settings.dry_run:
-            if endpoint_url != probe_url:
-                backend = copy.replace(backend, url=endpoint_url)
-            retry_handler = self._learner.create_retry_handler(
-                processed.request, processed.resolution, backend
-            )
+        async def send_body(new_body: bytes | None) -> UpstreamResponse:
+            if new_body is None:
+                return await relay.send_request(headers, body)
+            new_headers = headers.copy()
+            for name in BODY_HEADERS:
+                new_headers.popall(name, None)
+            return await relay.send_request(new_headers, new_body)
+
         try:
-            while True:
-                response = await _send_body(relay, headers, body, processed)
-                status = response.status
-                is_rejected = status >= 400
-                if not (retry_handler and await response.detect_rejection()):
-                    break
-                is_rejected = True
-                policy = await retry_handler.learn_policy()
-                if policy is None:
-                    break
-                await response.aclose()
-                processed = self._rewrite_again(processed, policy)
+            processed, response = await self._pipeline.send_request(
+                processed, send_body
+            )
         finally:
             if processed.result:
                 self._metrics.count_rewrite(processed.result)
-        self._count_response(request, dialect, status)
-        await self._report_response(processed, status, is_rejected=is_rejected)
+        self._count_response(request, dialect, response.status)
+        await self._report_response(processed, response.status)
         return response
 
     def invalidate_policies(
@@ -125,27 +117,17 @@ class Forwarder:
             _, url = _get_urls(upstream, request.rel_url.raw_path, dialect.api)
         self._pipeline.resolver.invalidate_upstream(url)
 
-    def _rewrite_again(
-        self, processed: ProcessedRequest, policy: Policy
-    ) -> ProcessedRequest:
-        request = processed.request
-        result = self._pipeline.rewrite_request(request, policy)
-        resolution = copy.replace(processed.resolution, policy=policy)
-        body = result.body if result else None
-        return ProcessedRequest(body, request, result, resolution)
-
     def _count_response(
         self, request: web.BaseRequest, dialect: Dialect | None, status: int
     ) -> None:
         self._metrics.count_request(dialect.api if dialect else "other", status)
-        if status in _UNAVAILABLE_STATUSES:
+        if status in UNAVAILABLE_STATUSES:
             self.invalidate_policies(request, dialect)
 
-    async def _report_response(
-        self, processed: ProcessedRequest, status: int, *, is_rejected: bool
-    ) -> None:
+    async def _report_response(self, processed: ProcessedRequest, status: int) -> None:
         """Log and record `processed`, if its response or the flags call for that."""
         request = processed.request
+        is_rejected = processed.is_rejected or status >= 400
         if is_rejected and status == 200:
             self._metrics.count_rejection_in_body()
         server = processed.resolution.server
@@ -153,7 +135,8 @@ class Forwarder:
             self._access_logger.log_ignored_tools(request, server.name)
 
         record_path = ""
-        if is_rejected and (recorder := self._config.recorder):
+        recorder = self._config.recorder
+        if is_rejected and recorder:
             record_path = await asyncio.to_thread(
                 recorder.save_request, request.data, request.dialect.api, status
             )
@@ -162,18 +145,6 @@ class Forwarder:
             self._access_logger.log_response(
                 status, processed, is_rejected=is_rejected, record_path=record_path
             )
-
-
-async def _send_body(
-    relay: Relay, headers: Headers, body: bytes, processed: ProcessedRequest
-) -> UpstreamResponse:
-    """Send the rewritten body if there is one, and otherwise `body`."""
-    if processed.body is not None:
-        body = processed.body
-        headers = headers.copy()
-        for name in BODY_HEADERS:
-            headers.popall(name, None)
-    return await relay.send_request(headers, body)
 
 
 @lru_cache(maxsize=64)

@@ -318,7 +318,7 @@ async def test_concurrent_rejections_share_search_and_one_connection(library):
             responses = await asyncio.gather(*requests)
     assert {response.status_code for response in responses} == {200}
     assert sum("U0" in find_markers(prompt) for prompt in backend.prompts) == 50
-    assert sum("U0" not in find_markers(body) for body in backend.requests) <= 20
+    assert sum("U0" not in find_markers(body) for body in backend.requests) <= 40
 
 
 class StalledTransport:

@@ -13,10 +13,9 @@ from hypothesis.stateful import (
 
 from devrole_middleware.fitting import probing
 from devrole_middleware.fitting.backend import HTTPResponse
-from devrole_middleware.fitting.bounded_cache import BoundedCache
-from devrole_middleware.fitting.cache import CACHE_TTL_SECONDS
 from devrole_middleware.fitting.policy_search import ProbeResult
 from devrole_middleware.fitting.probes import Rejection, build_probe_request
+from devrole_middleware.fitting.resolver import PROFILE_TTL_SECONDS
 from devrole_middleware.policy import Policy
 
 from ..support.resolver import URL, ResolverHarness, summarize_policy
@@ -78,10 +77,10 @@ class CacheMachine(RuleBasedStateMachine):
         self.server_fault = None
         self.change_time = -inf
 
-    # No sum of these steps reaches the EXPIRING state, whose background thread would
-    # race with the rules. test_resolver.py covers that state.
+    # No sum of these steps reaches the refresh margin, whose background thread would
+    # race with the rules. test_resolver.py covers it.
     @rule(
-        seconds=st.sampled_from([1 / 32, CACHE_TTL_SECONDS, 10, MAX_BACKOFF_SECONDS]),
+        seconds=st.sampled_from([1 / 32, PROFILE_TTL_SECONDS, 10, MAX_BACKOFF_SECONDS]),
         is_checked=st.booleans(),
     )
     def advance_clock(self, seconds, is_checked):
@@ -161,7 +160,7 @@ class CacheMachine(RuleBasedStateMachine):
         if actual.is_verified:
             assert summarize_policy(actual) in self.policy_history
         stable_seconds = 0 if self.server_fault else self.shared.now - self.change_time
-        if stable_seconds >= CACHE_TTL_SECONDS:
+        if stable_seconds >= PROFILE_TTL_SECONDS:
             assert summarize_policy(actual) in (summarize_policy(alone), correct_policy)
         if stable_seconds >= MAX_BACKOFF_SECONDS:
             assert summarize_policy(actual) == correct_policy
@@ -170,10 +169,3 @@ class CacheMachine(RuleBasedStateMachine):
 def test_no_client_makes_another_clients_policy_worse(monkeypatch):
     monkeypatch.setattr(probing, "search_policy", search_two_probes)
     run_state_machine_as_test(CacheMachine, settings=settings(stateful_step_count=10))
-
-
-def test_bounded_cache_evicts_the_least_recently_written_entry():
-    bounded_cache = BoundedCache(max_entry_count=2)
-    for key in "abac":
-        bounded_cache.set_entry(key, key.upper())
-    assert bounded_cache.list_entries() == [("a", "A"), ("c", "C")]

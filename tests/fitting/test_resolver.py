@@ -13,6 +13,7 @@ from devrole_middleware.fitting.policy_search import Limitation
 from devrole_middleware.fitting.resolution import PolicySource
 from devrole_middleware.fitting.resolver import get_root_url
 from devrole_middleware.fitting.senders import BlockingSender
+from devrole_middleware.fitting.store import Backoff, Topic
 from devrole_middleware.policy import Policy
 
 from ..support.fake_inference_server import FakeInferenceServer
@@ -45,7 +46,7 @@ def test_fresh_profile_sends_no_request():
     assert harness.request_count == request_count
     assert summarize_policy(first_resolution) == GEMMA
     assert first_resolution.source is PolicySource.RENDER_ENDPOINT
-    assert first_resolution.is_verified and not first_resolution.can_learn
+    assert first_resolution.is_verified
 
 
 def test_choice_is_logged_once_with_limitations():
@@ -222,7 +223,7 @@ def test_one_failure_does_not_affect_the_next_request():
     )
     resolution = harness.resolve_policy()
     assert summarize_policy(resolution) == UNFITTED
-    assert "billing-line" in resolution.policy.repairs and not resolution.can_learn
+    assert "billing-line" in resolution.policy.repairs
     harness.server.intercept = lambda request: None
     assert summarize_policy(harness.resolve_policy()) == GEMMA
 
@@ -273,9 +274,7 @@ def test_malformed_response_is_a_failed_probe(status, body):
     assert (summarize_policy(resolution), resolution.is_verified) == (UNFITTED, False)
 
 
-@pytest.mark.parametrize(
-    "fault", [302, 401, 404, 500, 502, 503, TimeoutError(), ConnectionError()], ids=repr
-)
+@pytest.mark.parametrize("fault", [302, 401, 404, 500, TimeoutError()], ids=repr)
 def test_failures_back_off(fault):
     def inject_fault(request):
         if isinstance(fault, Exception):
@@ -296,6 +295,21 @@ def test_failures_back_off(fault):
     harness.server.kind = "llama.cpp"
     harness.server.intercept = lambda request: None
     harness.now += 30
+    assert summarize_policy(harness.resolve_policy()) == GEMMA
+
+
+@pytest.mark.parametrize("fault", [502, 503, ConnectionError()], ids=repr)
+def test_first_request_after_a_server_starts_is_fitted(fault):
+    def inject_fault(request):
+        if isinstance(fault, Exception):
+            raise fault
+        return HTTPResponse(fault, b"")
+
+    harness = ResolverHarness("llama.cpp", {None: "gemma"})
+    harness.server.intercept = inject_fault
+    for _ in range(10):
+        assert summarize_policy(harness.resolve_policy()) == UNFITTED
+    harness.server.intercept = lambda request: None
     assert summarize_policy(harness.resolve_policy()) == GEMMA
 
 
@@ -351,14 +365,14 @@ def test_final_policy_sends_no_probe():
     config = PolicyConfig(Policy("rename"), is_final=True)
     resolution = harness.resolve_policy(config=config)
     assert (resolution.policy, resolution.source) == (config.policy, "operator")
-    assert not harness.request_count and not resolution.can_learn
+    assert not harness.request_count and resolution.learning_key is None
 
 
 def test_fit_false_disables_probes_model_names_and_learning():
     harness = ResolverHarness("llama.cpp", {None: "gemma"}, fit=False)
     resolution = harness.resolve_policy("gemma-2-9b-it")
     assert resolution.policy == Policy()
-    assert not harness.request_count and not resolution.can_learn
+    assert not harness.request_count and resolution.learning_key is None
 
 
 def test_hosted_provider_is_not_probed():
@@ -369,32 +383,25 @@ def test_hosted_provider_is_not_probed():
     assert not harness.request_count
 
 
-def test_sources_are_ranked_by_precedence():
-    harness = ResolverHarness("other", {None: "qwen3"})
-    model = "gemma-2-9b-it"
-    learned_policy = Policy("inline")
-    resolution = harness.resolve_policy(model)
-    assert resolution.source is PolicySource.MODEL_NAME and resolution.can_learn
-
-    harness.resolver.store_learned_policy(resolution, learned_policy, 10)
-    assert harness.resolve_policy(model).policy == learned_policy
-    assert harness.resolve_policy(model, api="messages").source == "model_name"
-    harness.now += 10
-    assert harness.resolve_policy(model).source is PolicySource.MODEL_NAME
-
-    harness.resolver.store_learned_policy(resolution, learned_policy, 3600)
-    harness.server.kind = "llama.cpp"
-    harness.now += 30
-    assert summarize_policy(harness.resolve_policy(model)) == QWEN3
-
-
-def test_learning_resumes_when_the_render_endpoint_disappears():
+def test_profile_outlasts_the_render_endpoint():
     harness = ResolverHarness("llama.cpp", {None: "gemma"})
     harness.resolve_policy()
     harness.server.kind = "other"
     harness.now += 2
-    resolution = harness.resolve_policy()
-    assert summarize_policy(resolution) == GEMMA and resolution.can_learn
+    assert summarize_policy(harness.resolve_policy()) == GEMMA
+
+
+def test_failures_of_many_model_names_do_not_evict_a_profile():
+    harness = ResolverHarness("vllm", {"m": "gemma"})
+    harness.resolve_policy()
+    for index in range(1100):
+        harness.resolver.store.start_backoff(
+            Topic.PROBE_FAILURE, index, "", Backoff(1, 1)
+        )
+    assert len(harness.resolver.store.list_entries(Topic.PROBE_FAILURE)) == 1024
+    harness.server.received_requests.clear()
+    assert summarize_policy(harness.resolve_policy()) == GEMMA
+    assert not harness.request_count
 
 
 @pytest.mark.parametrize("root_url", ["http://h:11434", "https://h/v1/tenant"])

@@ -107,7 +107,8 @@ async def test_probe_responses_are_decompressed(start_llama_server):
 async def test_custom_route_is_probed_at_server_root(start_llama_server):
     proxy, _, upstream = await start_llama_server("gemma3", "--paths", "/custom=chat")
     await proxy.post_body(TWO_USER_TURNS, "/custom")
-    assert len(json.loads(upstream.requests[-1].body)["messages"]) == 1
+    request = next(sent for sent in upstream.requests if sent.target == "/custom")
+    assert len(json.loads(request.body)["messages"]) == 1
 
 
 @pytest.mark.parametrize(("roles", "is_named"), [("UCT", True), ("UAU", False)])

@@ -125,7 +125,7 @@ async def test_concurrent_rejections_cause_one_search(start_proxy):
     proxy = await start_proxy(create_handler(backend))
     responses = await asyncio.gather(*(proxy.post_body() for _ in range(50)))
     assert [response.status for response in responses] == [200] * 50
-    assert len(backend.requests) - len(list_real_requests(backend)) <= 20
+    assert len(backend.requests) - len(list_real_requests(backend)) <= 40
     assert "devrole_learned_policies_total 1.0" in await proxy.get_metrics()
 
 

@@ -14,8 +14,8 @@ from devrole_middleware.core.dialects import DIALECTS
 from devrole_middleware.errors import ConfigError
 from devrole_middleware.fitting.backend import Backend, HTTPResponse
 from devrole_middleware.fitting.blocking import run_blocking
-from devrole_middleware.fitting.cache import CACHE_TTL_SECONDS
 from devrole_middleware.fitting.http_client import send_probe
+from devrole_middleware.fitting.resolver import PROFILE_TTL_SECONDS
 from devrole_middleware.fitting.senders import BlockingSender
 from devrole_middleware.fitting.servers.llama_cpp import LlamaCpp
 from devrole_middleware.pipeline import Pipeline
@@ -209,7 +209,7 @@ def test_policy_follows_a_restart_with_another_template():
                 prompt = fetch_llama_prompt(llama, proxy, "chat", request)
             assert find_markers(prompt) == find_markers(request)
             assert ("<system-reminder>" in prompt) == (template_name == "gemma")
-            sleep(CACHE_TTL_SECONDS)  # no request fails, so only expiry applies
+            sleep(PROFILE_TTL_SECONDS)  # no request fails, so only expiry applies
 
 
 @pytest.mark.parametrize("case", REPORTED_CASES, ids=lambda case: case["id"])

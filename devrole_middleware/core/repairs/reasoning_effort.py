@@ -40,11 +40,14 @@ def repair_effort_level(conversation: Conversation) -> RepairResult | None:
 
 
 def sort_by_distance(levels: Set[str], requested_level: str) -> list[str]:
-    """Sort `levels` by distance from `requested_level`; on a tie, higher first."""
+    """Sort `levels` by distance from `requested_level`; on a tie, higher first.
+
+    `none` is last, because it turns reasoning off.
+    """
     requested_rank = EFFORT_LEVELS.index(requested_level)
 
-    def get_sort_key(level: str) -> tuple[int, int]:
+    def get_sort_key(level: str) -> tuple[bool, int, int]:
         rank = EFFORT_LEVELS.index(level)
-        return abs(rank - requested_rank), -rank
+        return level == "none", abs(rank - requested_rank), -rank
 
     return sorted(levels, key=get_sort_key)

@@ -2,21 +2,20 @@
 
 After a rejection, a `RetryHandler` takes the first of these steps that applies:
 
-    a policy learned meanwhile changes the request       retry under it
-    no stricter policy would change the request          pass the response on
-    this client or this structure is in backoff          pass the response on
-    it has led a search, or two have ended since         pass the response on
-    a search for the model is running                    wait for it, start over
-    otherwise                                            search, start over
+    the current policy gives a body that was not sent      retry under it
+    a search is due for this client and structure          run or join it, start over
+    the model's name changed the request                   retry without those changes
+    the rewrite may have caused the rejection              retry with the original
+    otherwise                                              pass the rejection on
 """
 
-import logging
-from collections.abc import Callable, Coroutine, Hashable
+from collections import deque
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from enum import StrEnum, auto
 from functools import partial
-from time import monotonic
-from typing import Any, NamedTuple
+from math import inf
+from typing import NamedTuple
 
 from msgspec import json
 
@@ -25,32 +24,37 @@ from ...errors import RequestError
 from ...policy import Policy
 from ...request.parsing import ParsedRequest
 from ...request.rewriting import rewrite_request
-from ..backend import Backend, HTTPRequest, HTTPResponse, ModelKey, ProbeError
-from ..bounded_cache import BoundedCache
-from ..credentials import ProbeCredentials
-from ..policy_search import list_strictest_policies
+from ..backend import Backend, HTTPResponse, ProbeError, Sender, Task
+from ..credentials import ProbeCredentials, get_load_options
+from ..policy_search import apply_changes, list_change_sets, list_changes
 from ..probes import Rejection
 from ..resolution import Resolution
-from ..resolver import PolicyResolver
+from ..resolver import PolicyResolver, describe_model
 from ..senders import SingleFlight
+from ..store import Backoff, Topic
 from .advice import format_policy_flags
-from .search import NoPolicy, search_stricter_policy
-from .synthetic import build_synthetic_request
-from .token_counts import parse_generation_response, set_output_limit
+from .search import NoPolicy, PolicySearch
+from .synthetic import SyntheticRequest, build_synthetic_request
+from .token_counts import parse_generation_response
 
 LEARNED_POLICY_TTL_SECONDS = 24 * 3600.0
+# A rejection is held until the backend has left the search unanswered for this long.
+MAX_SILENCE_SECONDS = 20.0
 
 _REQUEST_TIMEOUT_SECONDS = 60.0
 _MAX_SEARCHES_PER_REJECTION = 2  # one that is already running, and the next
-_INITIAL_CLIENT_BACKOFF_SECONDS = 5.0
-_MAX_CLIENT_BACKOFF_SECONDS = 600.0
-_BACKOFF_SECONDS_BY_REASON = {
-    NoPolicy.STRUCTURE_ACCEPTED: 30.0,
-    NoPolicy.NOTHING_FITS: 600.0,
-    NoPolicy.NO_TOKEN_COUNTS: 600.0,
-}
-_MAX_LOGGED_NAME_LENGTH = 100
-_MIN_OUTPUT_TOKENS_BY_API = {"responses": 16}
+_SEARCH_BACKOFF = Backoff(5, 600)
+_ACCEPTED_STRUCTURE_BACKOFF = Backoff(30, 30)
+_MAX_FRUITLESS_REQUESTS_PER_MINUTE = 100
+
+# Extracting a structure costs more than a rewrite, so accepted requests are sampled.
+# The structure of a long conversation is never repeated.
+_ACCEPTANCE_SAMPLE_INTERVAL_SECONDS = 1.0
+_MAX_SAMPLED_BODY_BYTES = 16 << 10
+_ACCEPTANCE_TTL_SECONDS = 600.0
+_EXTRA_TRIAL_COUNT_AFTER_ACCEPTANCE = 4
+
+_ORIGINAL_POLICY = Policy("off")
 # These routes generate nothing, or take another kind of body.
 _EXCLUDED_ROUTE_SUFFIXES = (
     *("/input_tokens", "/count_tokens", "/tokenize", "/apply-template"),
@@ -66,80 +70,73 @@ class LearningEvent(StrEnum):
     POLICY_LEARNED = auto()
 
 
-class _Backoff(NamedTuple):
-    deadline: float
-    seconds: float
+class Retry(NamedTuple):
+    """The next attempt of a rejected request.
+
+    Attributes:
+        is_fallback: No evidence supports `policy`, so unless the attempt is accepted,
+            the client must get the previous response.
+    """
+
+    policy: Policy
+    is_fallback: bool = False
 
 
 class PolicyLearner:
-    """Learns policies from rejections, and stores them in `resolver`. Thread-safe.
+    """Learns policies from rejections, and stores them for `resolver`. Thread-safe.
 
     Args:
-        log: Gets one line for each search that ends in a policy or in a failure. By
-            default it is the `devrole_middleware` logger, at level INFO.
+        log: Gets one line for each search that ends in a policy or in a failure.
         on_event: Called for each `LearningEvent`.
-        clock: Returns monotonic seconds.
     """
 
     def __init__(
         self,
         resolver: PolicyResolver,
-        *,
-        log: Callable[[str], object] | None = None,
+        log: Callable[[str], object],
         on_event: Callable[[LearningEvent], object] | None = None,
-        clock: Callable[[], float] = monotonic,
     ) -> None:
         self.resolver = resolver
-        self.log = log or logging.getLogger("devrole_middleware").info
+        self.log = log
         self.emit_event = on_event or (lambda _: None)
         self.searches = SingleFlight[None]()
-        self._clock = clock
-        self._search_counts = BoundedCache[ModelKey, int]()
-        self._backoffs = BoundedCache[Hashable, _Backoff]()
+
+    def can_learn(self, resolution: Resolution, backend: Backend) -> bool:
+        """Return whether a rejection of this request could correct `resolution`."""
+        url = backend.endpoint_url or backend.url
+        return (
+            resolution.learning_key is not None
+            and backend.sender is not None
+            and not url.rstrip("/").endswith(_EXCLUDED_ROUTE_SUFFIXES)
+        )
 
     def create_retry_handler(
         self, request: ParsedRequest, resolution: Resolution, backend: Backend
-    ) -> RetryHandler | None:
-        """Return the handler for a rejection of `request`; None if none can teach.
-
-        Args:
-            resolution: The policy under which `request` is sent.
-            backend: Its `url` is the endpoint to which `request` is sent.
-        """
-        if (
-            not resolution.can_learn
-            or resolution.policy.placement == "off"
-            or backend.url.rstrip("/").endswith(_EXCLUDED_ROUTE_SUFFIXES)
-        ):
-            return None
+    ) -> RetryHandler:
+        """Return the handler for `request`, which `backend` has just rejected."""
         return RetryHandler(self, request, resolution, backend)
 
-    def get_search_count(self, key: ModelKey) -> int:
-        """Return the number of searches for `key` that have ended."""
-        return self._search_counts.get(key) or 0
-
-    def count_search(self, key: ModelKey) -> None:
-        self._search_counts.set_entry(key, self.get_search_count(key) + 1)
-
-    def is_in_backoff(self, key: Hashable) -> bool:
-        backoff = self._backoffs.get(key)
-        return backoff is not None and self._clock() < backoff.deadline
-
-    def start_backoff(self, key: Hashable, seconds: float) -> None:
-        self._backoffs.set_entry(key, _Backoff(self._clock() + seconds, seconds))
-
-    def extend_backoff(self, key: Hashable) -> None:
-        """Start a backoff for `key` that is twice as long as its previous one."""
-        previous = self._backoffs.get(key)
-        seconds = 2 * previous.seconds if previous else _INITIAL_CLIENT_BACKOFF_SECONDS
-        self.start_backoff(key, min(seconds, _MAX_CLIENT_BACKOFF_SECONDS))
-
-    def reset_backoff(self, key: Hashable) -> None:
-        self._backoffs.pop(key)
+    def record_acceptance(self, request: ParsedRequest, resolution: Resolution) -> None:
+        """Remember the structure of `request` as evidence against a later change."""
+        store = self.resolver.store
+        if store.get_value(Topic.ACCEPTED, resolution.key):
+            return
+        interval_seconds = _ACCEPTANCE_SAMPLE_INTERVAL_SECONDS
+        store.set_value(Topic.ACCEPTED, resolution.key, True, interval_seconds)
+        if len(request.data) > _MAX_SAMPLED_BODY_BYTES:
+            return
+        synthetic_request = build_synthetic_request(request)
+        if synthetic_request:
+            structure = _identify_structure(synthetic_request, resolution)
+            store.set_value(Topic.ACCEPTED, structure, True, _ACCEPTANCE_TTL_SECONDS)
 
 
 class RetryHandler:
-    """Handles the rejections of one client request."""
+    """Handles the rejections of one client request.
+
+    Args:
+        resolution: The policy under which `request` was first sent to `backend`.
+    """
 
     def __init__(
         self,
@@ -148,57 +145,92 @@ class RetryHandler:
         resolution: Resolution,
         backend: Backend,
     ) -> None:
+        assert backend.sender
         self._learner = learner
+        self._store = learner.resolver.store
         self._request = request
         self._resolution = resolution
         self._backend = backend
-        assert backend.sender
-        self._sender = backend.sender
-        self._may_resend = True
-        self._sent_policy = resolution.policy
+        self._sender: Sender = backend.sender
+        self._load_options = get_load_options(request)
+        self._credentials = ProbeCredentials.from_backend(backend)
+        self._client_key = resolution.key, self._credentials.scope
+        self._sent_policies = [resolution.policy]
         self._body_hashes: dict[Policy, int] = {}
-        self._max_search_count = 0
-        self._has_led_search = False
+        self._structure_key: Hashable = None
+        self._remaining_search_count = _MAX_SEARCHES_PER_REJECTION
+        self._has_timed_out = False
+        self._request_times: list[float] = []
+
+    async def select_retry(self) -> Retry | None:
+        """Return the next attempt after a rejection; None to pass the rejection on."""
+        policy = await self.learn_policy()
+        retry = Retry(policy) if policy else None
+        if retry is None and not self._has_timed_out:
+            retry = await self._sender.run_computation(self._find_fallback)
+        if retry:
+            self._sent_policies.append(retry.policy)
+            self._learner.emit_event(LearningEvent.RETRY)
+        return retry
 
     async def learn_policy(self) -> Policy | None:
-        """Return the policy for a retry; None to pass the rejection on."""
-        self._reset_search_limit()
+        """Return a policy that gives a new body, after a search if one is due."""
         sender = self._sender
-        with suppress(TimeoutError):
-            # Rewriting a large body several times would block the event loop.
-            while search := await sender.run_computation(self._create_search):
-                searches = self._learner.searches
-                task = searches.start_task(sender, self._resolution.key, search)
-                await sender.wait_for_task(task, self._backend.timeout_seconds)
-        return await sender.run_computation(self._select_retry_policy)
+        while True:
+            resolution = await self._update_resolution()
+            # Rewriting a large body several times would block an event loop.
+            is_new_body = partial(self._gives_new_body, resolution.policy)
+            if await sender.run_computation(is_new_body):
+                return resolution.policy
+            if not self._remaining_search_count:
+                return None
+            self._remaining_search_count -= 1
+            synthetic_request = await sender.run_computation(self._prepare_search)
+            if synthetic_request is None:
+                self._remaining_search_count = 0
+                return None
+            search = partial(self._run_search, synthetic_request, resolution)
+            task = self._learner.searches.start_task(sender, self._client_key, search)
+            if not await self._wait_for_search(task):
+                self._has_timed_out = True
+                return None
 
-    def _reset_search_limit(self) -> None:
-        search_count = self._learner.get_search_count(self._resolution.key)
-        self._max_search_count = search_count + _MAX_SEARCHES_PER_REJECTION
+    async def _update_resolution(self) -> Resolution:
+        """Resolve again: a search or a probe may have ended since the last time."""
+        self._resolution = await self._learner.resolver.resolve_policy(
+            self._request.model,
+            self._resolution.key.api,
+            self._resolution.policy_config,
+            self._backend,
+            load_options=self._load_options,
+        )
+        return self._resolution
 
-    def _can_search(self) -> bool:
-        search_count = self._learner.get_search_count(self._resolution.key)
-        return not self._has_led_search and search_count < self._max_search_count
+    def _find_fallback(self) -> Retry | None:
+        resolution = self._resolution
+        policies = []
+        if resolution.unnamed_policy:
+            policies.append(resolution.unnamed_policy)
+        # If the rewritten structure is accepted, the content was the cause. The
+        # original could then succeed only by losing text.
+        failure = self._store.get_value(Topic.SEARCH_FAILURE, self._structure_key)
+        is_configured = resolution.policy_config.explicit_fields - {"note"}
+        if failure is not NoPolicy.STRUCTURE_ACCEPTED and not is_configured:
+            policies.append(_ORIGINAL_POLICY)
+        for policy in policies:
+            if self._gives_new_body(policy):
+                return Retry(policy, is_fallback=True)
+        return None
 
-    def _select_retry_policy(self) -> Policy | None:
-        policy = self._get_current_policy()
-        if not self._is_request_changed_by(policy):
-            return None
-        self._sent_policy = policy
-        self._learner.emit_event(LearningEvent.RETRY)
-        return policy
-
-    def _get_current_policy(self) -> Policy:
-        learned_policy = self._learner.resolver.get_learned_policy(self._resolution)
-        return learned_policy or self._sent_policy
-
-    def _is_request_changed_by(self, policy: Policy) -> bool:
-        """Return whether `policy` gives another body than the one that was sent."""
-        if policy == self._sent_policy:
+    def _gives_new_body(self, policy: Policy) -> bool:
+        """Return whether `policy` gives a body that has not been sent."""
+        if policy in self._sent_policies:
             return False
-        with suppress(RequestError):
-            return self._hash_body(policy) != self._hash_body(self._sent_policy)
-        return False
+        try:
+            sent_hashes = [self._hash_body(sent) for sent in self._sent_policies]
+            return self._hash_body(policy) not in sent_hashes
+        except RequestError:
+            return False
 
     def _hash_body(self, policy: Policy) -> int:
         """Return the hash of the request's body under `policy`, rewriting it once."""
@@ -207,106 +239,153 @@ class RetryHandler:
             self._body_hashes[policy] = hash(result.body if result else None)
         return self._body_hashes[policy]
 
-    def _create_search(self) -> Callable[[], Coroutine[Any, Any, None]] | None:
-        """Return the function that searches; None if no search is needed."""
-        if not self._can_search():
+    def _prepare_search(self) -> SyntheticRequest | None:
+        """Return the structure to search on; None if no search is due."""
+        resolution = self._resolution
+        if resolution.learning_key is None:
             return None
-        policy = self._get_current_policy()
-        if self._is_request_changed_by(policy):
-            return None
-        credentials = ProbeCredentials.from_backend(self._backend)
-        client_key = self._resolution.key, hash(credentials)
-        if self._learner.is_in_backoff(client_key):
-            return None
-        strictest_policies = list_strictest_policies(
-            policy,
-            allow_lossy=False,
-            fixed_fields=self._resolution.policy_config.explicit_fields,
-        )
-        if not any(map(self._is_request_changed_by, strictest_policies)):
+        fixed_fields = resolution.policy_config.explicit_fields
+        changes = list_changes(allow_lossy=False, fixed_fields=fixed_fields)
+        policies = [_ORIGINAL_POLICY]
+        for change_set in list_change_sets(changes):
+            policies.append(apply_changes(resolution.policy, change_set))
+        if not any(self._gives_new_body(policy) for policy in policies):
             return None
         synthetic_request = build_synthetic_request(self._request)
-        structure_key = client_key, policy, hash(json.encode(synthetic_request))
-        if synthetic_request is None or self._learner.is_in_backoff(structure_key):
+        if synthetic_request is None:
             return None
-        return partial(
-            self._run_search, synthetic_request, policy, client_key, structure_key
-        )
+        structure = _identify_structure(synthetic_request, resolution)
+        self._structure_key = self._client_key, structure
+        if self._is_in_backoff() or self._is_over_request_limit():
+            return None
+        return synthetic_request
+
+    def _is_in_backoff(self) -> bool:
+        keys = self._client_key, self._structure_key
+        return any(self._store.get_value(Topic.SEARCH_FAILURE, key) for key in keys)
+
+    async def _wait_for_search(self, task: Task[None]) -> bool:
+        """Wait for `task`. Return False at the client's timeout, or after silence."""
+        clock = self._store.clock
+        client_deadline = clock() + (self._backend.timeout_seconds or inf)
+        deadline = min(client_deadline, clock() + MAX_SILENCE_SECONDS)
+        while clock() < deadline:
+            with suppress(TimeoutError):
+                await self._sender.wait_for_task(task, deadline - clock())
+                return True
+            progress = self._store.get_entry(Topic.SEARCH_PROGRESS, self._client_key)
+            deadline = min(client_deadline, progress.expiry_time if progress else 0)
+        return False
 
     async def _run_search(
-        self,
-        synthetic_request: Json,
-        policy: Policy,
-        client_key: Hashable,
-        structure_key: Hashable,
+        self, synthetic_request: SyntheticRequest, resolution: Resolution
     ) -> None:
-        """Search, and record the result. Only the leader of a flight starts this."""
-        learner = self._learner
-        resolution = self._resolution
-        if self._get_current_policy() != policy or not self._can_search():
-            return  # another search has ended meanwhile
-        self._has_led_search = True
-        search = search_stricter_policy(
+        """Search, and store the result. Only the request that starts a task runs it."""
+        store = self._store
+        learned_key = resolution.learning_key, self._credentials.scope
+        learned_resolution = store.get_value(Topic.LEARNED, learned_key) or resolution
+        if learned_resolution is not resolution or self._is_in_backoff():
+            return  # another search has ended since this one was prepared
+        self._remaining_search_count = 0
+        structure = _identify_structure(synthetic_request, resolution)
+        was_accepted = store.get_value(Topic.ACCEPTED, structure)
+        search = PolicySearch(
             self._generate_completion,
             synthetic_request,
-            resolution.key.api,
-            policy,
+            resolution.policy,
             resolution.policy_config.explicit_fields,
+            _EXTRA_TRIAL_COUNT_AFTER_ACCEPTANCE if was_accepted else 0,
         )
+        model = describe_model(resolution.key)
+        topic = Topic.SEARCH_FAILURE
         try:
-            result = await search
+            result = await search.find_policy(resolution.unnamed_policy)
         except ProbeError as error:
-            learner.extend_backoff(client_key)
-            learner.log(f"No policy learned for {self._target}: {error}")
-        else:
-            learner.reset_backoff(client_key)
-            self._record_result(result, structure_key)
-        learner.count_search(resolution.key)
-
-    def _record_result(
-        self, result: Policy | NoPolicy, structure_key: Hashable
-    ) -> None:
-        learner = self._learner
-        if isinstance(result, NoPolicy):
-            learner.start_backoff(structure_key, _BACKOFF_SECONDS_BY_REASON[result])
-            if result is not NoPolicy.STRUCTURE_ACCEPTED:
-                learner.log(f"No policy learned for {self._target}: {result.value}")
+            store.start_backoff(topic, self._client_key, str(error), _SEARCH_BACKOFF)
+            self._learner.log(f"No policy learned for {model}: {error}")
             return
-        learner.resolver.store_learned_policy(
-            self._resolution, result, LEARNED_POLICY_TTL_SECONDS
+
+        store.remove_entry(topic, self._client_key)
+        if result is NoPolicy.STRUCTURE_ACCEPTED:
+            backoff = _ACCEPTED_STRUCTURE_BACKOFF
+            store.start_backoff(topic, self._structure_key, result, backoff)
+            store.set_value(Topic.ACCEPTED, structure, True, _ACCEPTANCE_TTL_SECONDS)
+        elif isinstance(result, NoPolicy):
+            store.start_backoff(topic, self._structure_key, result, _SEARCH_BACKOFF)
+            self._learner.log(f"No policy learned for {model}: {result.value}")
+        else:
+            self._store_policy(resolution, result)
+
+    def _store_policy(self, resolution: Resolution, policy: Policy) -> None:
+        self._store.set_value(
+            Topic.LEARNED,
+            (resolution.learning_key, self._credentials.scope),
+            resolution.with_learned_policy(policy),
+            LEARNED_POLICY_TTL_SECONDS,
         )
-        learner.emit_event(LearningEvent.POLICY_LEARNED)
-        flags = " ".join(format_policy_flags(result))
-        learner.log(
-            f"Learned a policy for {self._target}: {result}. "
+        fruitless_request_times = self._get_fruitless_request_times()
+        for request_time in self._request_times:
+            with suppress(ValueError):  # a long search outlasts its first entries
+                fruitless_request_times.remove(request_time)
+        self._learner.emit_event(LearningEvent.POLICY_LEARNED)
+        flags = " ".join(format_policy_flags(policy))
+        self._learner.log(
+            f"Learned a policy for {describe_model(resolution.key)}: {policy}. "
             f"To make it permanent: {flags}"
         )
 
-    @property
-    def _target(self) -> str:
-        key = self._resolution.key
-        return f"{key.model[:_MAX_LOGGED_NAME_LENGTH]!a} on {key.api}"
+    def _get_fruitless_request_times(self) -> deque[float]:
+        """Return the times of this credential's latest requests that taught nothing.
+
+        A request counts until its search has found a policy.
+        """
+        key = self._resolution.key.upstream, self._credentials.scope.credential
+        times: deque[float] | None = self._store.get_value(Topic.SEARCH_COST, key)
+        if times is None:
+            times = deque(maxlen=_MAX_FRUITLESS_REQUESTS_PER_MINUTE)
+            self._store.set_value(Topic.SEARCH_COST, key, times)
+        return times
+
+    def _is_over_request_limit(self) -> bool:
+        times = self._get_fruitless_request_times()
+        return len(times) == times.maxlen and self._store.clock() < times[0] + 60
 
     async def _generate_completion(self, body: Json) -> Completion | Rejection:
-        while True:
-            self._learner.emit_event(LearningEvent.SYNTHETIC_REQUEST)
-            response = await self._sender.send_request(self._build_request(body))
-            # Only the first request can get the rejected request's connection.
-            may_resend, self._may_resend = self._may_resend, False
-            if isinstance(response, HTTPResponse):
-                api = self._resolution.key.api
-                return parse_generation_response(api, *response[:2])
-            if response.is_timeout or not may_resend:
-                raise ProbeError(response.reason)
-
-    def _build_request(self, body: Json) -> HTTPRequest:
-        api = self._resolution.key.api
-        body = set_output_limit(body, api, _MIN_OUTPUT_TOKENS_BY_API.get(api, 1))
-        request = ProbeCredentials.from_backend(self._backend).build_request(
-            self._backend.url,
-            {"model": self._request.model} | body,
+        """Send the synthetic `body` to the endpoint of the rejected request."""
+        payload = body | {"model": self._request.model}
+        if self._load_options:  # or else Ollama would load the model again
+            options = self._load_options["options"] | body["options"]
+            payload |= self._load_options | {"options": options}
+        request = self._credentials.build_request(
+            self._backend.endpoint_url or self._backend.url,
+            payload,
             timeout_seconds=_REQUEST_TIMEOUT_SECONDS,
         )
         # After an unhandled exception, such as a template's, uvicorn closes the
         # connection without notice, and the next request on it fails.
-        return request._replace(headers=(*request.headers, ("connection", "close")))
+        request = request._replace(headers=(*request.headers, ("connection", "close")))
+        while True:
+            self._count_synthetic_request()
+            response = await self._sender.send_request(request)
+            if isinstance(response, HTTPResponse):
+                break
+            # Only the first request can get the rejected request's connection.
+            if response.is_timeout or len(self._request_times) > 1:
+                raise ProbeError(response.reason)
+        self._store.set_value(
+            Topic.SEARCH_PROGRESS, self._client_key, True, MAX_SILENCE_SECONDS
+        )
+        api = self._resolution.key.api
+        return parse_generation_response(api, response.status, response.body)
+
+    def _count_synthetic_request(self) -> None:
+        if self._is_over_request_limit():
+            raise ProbeError("too many synthetic requests have taught nothing")
+        request_time = self._store.clock()
+        self._request_times.append(request_time)
+        self._get_fruitless_request_times().append(request_time)
+        self._learner.emit_event(LearningEvent.SYNTHETIC_REQUEST)
+
+
+def _identify_structure(request: SyntheticRequest, resolution: Resolution) -> Hashable:
+    return resolution.key, resolution.policy, hash(json.encode(request.body))

@@ -5,14 +5,22 @@ is sent again. Defects of the history are kept, since they may be the cause of t
 rejection: blank and null values, the form of call ids, and malformed arguments.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import DecodeError, json
 
 from ...conversion import CONVERTERS, Json
 from ...policy import EFFORT_LEVELS
 from ...request.parsing import ParsedRequest
-from ..probes import TOOL_ARGUMENTS, TOOL_NAME, TOOLS, build_marker
+from ..probes import (
+    TOOL_ARGUMENTS,
+    TOOL_NAME,
+    TOOLS,
+    build_marker,
+    build_probe,
+    build_probe_request,
+)
+from .token_counts import set_output_limit
 
 MAX_OBJECT_COUNT = 5000
 
@@ -64,14 +72,38 @@ _PLACEHOLDER_BY_FIELD: Json = {
 }
 # A request that continues a stored conversation cannot be reproduced without it.
 _CONTINUATION_FIELDS = ("previous_response_id", "conversation", "thread")
+_SIGNATURE_FIELDS = ("signature", "encrypted_content", "extra_content")
+_MIN_OUTPUT_TOKENS_BY_API = {"responses": 16}
 
 
-def build_synthetic_request(request: ParsedRequest) -> Json | None:
-    """Return a body with no `model`, in which a marker replaces each text.
+class SyntheticRequest(NamedTuple):
+    """The structure of a client's request.
 
-    Returns:
-        None if `request` has no conversation that can be reproduced.
+    Attributes:
+        body: A body with no `model`, in which a marker replaces each text.
+        fields: The top-level fields of `body` that a policy can change.
+        limit_field: The name that a chat request gives its output limit.
+        signed_request: If the client's history has signatures, which cannot be copied:
+            a well-formed conversation that also lacks them.
     """
+
+    api: str
+    body: Json
+    fields: Json
+    limit_field: str = "max_tokens"
+    signed_request: Json | None = None
+
+    def add_output_limit(self, body: Json) -> Json:
+        """Return a copy of `body` with the smallest limit, in the client's field."""
+        limit = _MIN_OUTPUT_TOKENS_BY_API.get(self.api, 1)
+        body = set_output_limit(body, self.api, limit)
+        if self.api == "chat":
+            body[self.limit_field] = body.pop("max_tokens")
+        return body
+
+
+def build_synthetic_request(request: ParsedRequest) -> SyntheticRequest | None:
+    """Return None if `request` has no conversation that can be reproduced."""
     dialect = request.dialect
     try:
         body = json.decode(request.data)
@@ -91,10 +123,23 @@ def build_synthetic_request(request: ParsedRequest) -> Json | None:
     if not items or copier.object_count > MAX_OBJECT_COUNT:
         return None
     synthetic_request[dialect.items_field] = items
+
+    fields: Json = {}
     effort_level = converter.get_effort_level(body)
     if effort_level in EFFORT_LEVELS:
-        synthetic_request |= converter.build_effort_fields(effort_level)
-    return synthetic_request
+        fields |= converter.build_effort_fields(effort_level)
+    limit_field = "max_tokens"
+    if body.get("max_completion_tokens") is not None:
+        limit_field = "max_completion_tokens"
+    signed_request = None
+    if copier.has_signatures:
+        probe = build_probe("UCT" if tools else "UAU")
+        if dialect.api != "chat":  # on chat, Gemini signs the call itself
+            probe.messages[1]["reasoning_content"] = _REASONING_TEXT
+        signed_request = build_probe_request(probe, dialect.api)
+    return SyntheticRequest(
+        dialect.api, synthetic_request | fields, fields, limit_field, signed_request
+    )
 
 
 class _StructureCopier:
@@ -106,6 +151,7 @@ class _StructureCopier:
 
     def __init__(self) -> None:
         self.object_count = 0
+        self.has_signatures = False
         self._marker_count = 0
         self._id_indexes: dict[str, int] = {}
         self._speaker_indexes: dict[str, int] = {}
@@ -132,6 +178,9 @@ class _StructureCopier:
             role_code = "T"
         elif value.get("type") in _REASONING_TYPES:
             role_code = None
+
+        if any(value.get(field) for field in _SIGNATURE_FIELDS):
+            self.has_signatures = True
 
         copy: Json = {}
         for field, each in value.items():

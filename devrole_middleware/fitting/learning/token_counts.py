@@ -7,7 +7,6 @@ render endpoint nor a capable model.
 
 from collections.abc import Awaitable, Callable, Set
 from enum import StrEnum
-from math import inf
 from re import Match
 from typing import NamedTuple
 
@@ -65,19 +64,11 @@ class Measurement(NamedTuple):
 
 
 class TokenCountRenderer:
-    """Measures each distinct request once. Call `calibrate_padding` first.
-
-    Attributes:
-        request_count: The number of requests sent so far.
-        max_request_count: A measurement that could exceed it is reported as rejected.
-    """
+    """Finds out which texts reach the prompt. Call `calibrate_padding` first."""
 
     def __init__(self, api: str, generate: GenerateCompletion) -> None:
         self.api = api
         self._generate = generate
-        self.request_count = 0
-        self.max_request_count = inf
-        self.was_last_request_rejected = False
         self._padding_token_count = 0
         self._measurements: dict[bytes, Measurement] = {}
 
@@ -96,14 +87,15 @@ class TokenCountRenderer:
             return text + (_PADDING if marker in padded_markers else "") + "."
 
         body = MARKER_PATTERN.sub(replace_marker, json.encode(request).decode())
-        self.request_count += 1
-        response = await self._generate(json.decode(body))
-        self.was_last_request_rejected = isinstance(response, Rejection)
-        return response
+        return await self._generate(json.decode(body))
 
-    async def calibrate_padding(self) -> Rejection | None:
-        """Count the padding's tokens in one user message, or return its rejection."""
-        request = build_probe_request("U", self.api)
+    async def calibrate_padding(self, request: Json | None = None) -> Rejection | None:
+        """Count the padding's tokens in one user message, or return its rejection.
+
+        Args:
+            request: Replaces the default request for that message.
+        """
+        request = request or build_probe_request("U", self.api)
         growth = await self._measure_growth(request, set(find_markers(request)))
         if isinstance(growth, Rejection):
             return growth
@@ -113,12 +105,10 @@ class TokenCountRenderer:
         return None
 
     async def measure_request(self, request: Json) -> Measurement:
-        """Find out whether the text of each marker in `request` reaches the prompt."""
+        """Return the result of `classify_request`, which is called once for a body."""
         body = json.encode(request)
         if body not in self._measurements:
-            if self.request_count + 2 > self.max_request_count:
-                return Measurement(Outcome.REJECTED, "the request budget is spent")
-            self._measurements[body] = await self._classify_request(request)
+            self._measurements[body] = await self.classify_request(request)
         return self._measurements[body]
 
     async def render_requests(self, requests: list[Json]) -> list[RenderResult]:
@@ -142,7 +132,8 @@ class TokenCountRenderer:
             markers = [each for each in markers if each not in late_markers]
         return " ".join(markers)
 
-    async def _classify_request(self, request: Json) -> Measurement:
+    async def classify_request(self, request: Json) -> Measurement:
+        """Find out whether the text of each marker in `request` reaches the prompt."""
         markers = find_markers(request)
         padded_markers = _select_padded_markers(markers)
         growth = await self._measure_growth(request, padded_markers)

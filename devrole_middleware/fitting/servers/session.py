@@ -9,6 +9,7 @@ from msgspec import DecodeError, json
 from ...conversion import Json
 from ..backend import (
     PROBE_TIMEOUT_SECONDS,
+    UNAVAILABLE_STATUSES,
     FailureKind,
     HTTPResponse,
     HTTPResult,
@@ -96,8 +97,8 @@ def check_response(result: HTTPResult) -> HTTPResponse:
         raise ModelNotFoundError
     if status in _MISSING_ENDPOINT_STATUSES:
         raise EndpointNotFoundError
-    if status == 503:
-        raise ProbeError("HTTP 503", FailureKind.UNAVAILABLE)
+    if status in UNAVAILABLE_STATUSES:
+        raise ProbeError(f"HTTP {status}", FailureKind.UNAVAILABLE)
     if status != 200 and status not in _REJECTION_STATUSES:
         raise ProbeError(f"HTTP {status}")
     return result

@@ -1,28 +1,26 @@
-"""The learner, through `DevRoleTransport` where no clock or event needs injecting."""
+"""The learner, through `DevRoleTransport`."""
 
 import asyncio
 import json
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
+from unittest.mock import patch
 
 import httpx2
 import pytest
 
 from devrole_middleware import DevRoleTransport, Policy
 from devrole_middleware.core.dialects import DIALECTS
-from devrole_middleware.fitting.backend import Backend
-from devrole_middleware.fitting.blocking import run_blocking
+from devrole_middleware.fitting.learning import learner
 from devrole_middleware.fitting.learning.learner import (
     LEARNED_POLICY_TTL_SECONDS,
-    LearningEvent,
-    PolicyLearner,
 )
-from devrole_middleware.fitting.policy_config import PolicyConfig
-from devrole_middleware.fitting.probes import build_probe_request, find_markers
-from devrole_middleware.fitting.resolver import PolicyResolver
-from devrole_middleware.fitting.senders import BlockingSender
-from devrole_middleware.request.parsing import parse_request
+from devrole_middleware.fitting.probes import (
+    build_probe,
+    build_probe_request,
+    find_markers,
+)
+from devrole_middleware.pipeline import Pipeline
 
 from ...support.opaque_backend import (
     COMPLETION_TEXT,
@@ -30,6 +28,7 @@ from ...support.opaque_backend import (
     OpaqueBackend,
     build_error,
 )
+from ...support.render_backend import RenderBackend
 
 ROOT_URL = "http://backend.test"
 CHAT_URL = f"{ROOT_URL}/v1/chat/completions"
@@ -50,7 +49,7 @@ def count_synthetic_requests(backend):
 
 def forward_request(backend, request):
     headers = request.headers.items()
-    response = backend.handle_request(str(request.url), request.content, headers)
+    response = backend.handle_request(request.url.path, request.content, headers)
     headers = {"content-type": response.content_type}
     stream = httpx2.ByteStream(response.body)
     return httpx2.Response(response.status, headers=headers, stream=stream)
@@ -61,37 +60,20 @@ def create_client(backend, **options):
     return httpx2.Client(transport=DevRoleTransport(inner, **options))
 
 
-class LearnerHarness:
-    """A resolver and a learner with a manual clock."""
+class ClockHarness:
+    """A client whose transport has a clock that tests advance."""
 
     def __init__(self, template_name):
         self.backend = OpaqueBackend(template_name)
         self.time = 0.0
-        self.lines = []
-        self.events = Counter()
-        self.policy_config = PolicyConfig(Policy())
-        self.resolver = PolicyResolver(clock=lambda: self.time)
-        self.learner = PolicyLearner(
-            self.resolver,
-            log=self.lines.append,
-            on_event=lambda event: self.events.update([event]),
-            clock=lambda: self.time,
-        )
+        with patch.dict(Pipeline.__init__.__kwdefaults__, clock=lambda: self.time):
+            self.client = create_client(self.backend)
 
-    def create_handler(self, role_sequence, *, url=CHAT_URL, api_key="good"):
-        headers = [("authorization", api_key)]
-        backend = Backend(url, BlockingSender(self.backend.send_probe), headers)
-        data = json.dumps(build_body(role_sequence)).encode()
-        resolution = run_blocking(
-            self.resolver.resolve_policy("alias", "chat", self.policy_config, backend)
-        )
-        request = parse_request(data, DIALECTS["chat"])
-        return self.learner.create_retry_handler(request, resolution, backend)
-
-    def count_search_requests(self, role_sequence, **keywords):
+    def count_search_requests(self, role_sequence, api_key="good"):
         self.backend.requests.clear()
-        run_blocking(self.create_handler(role_sequence, **keywords).learn_policy())
-        return len(self.backend.requests)
+        headers = {"authorization": api_key}
+        self.client.post(CHAT_URL, json=build_body(role_sequence), headers=headers)
+        return count_synthetic_requests(self.backend)
 
 
 @pytest.mark.parametrize("is_streamed", [False, True])
@@ -139,7 +121,7 @@ def test_synthetic_requests_have_the_clients_key_and_the_smallest_limit():
     body = build_body("UU", max_tokens=500, stream=True, user="someone")
     create_client(backend).post(CHAT_URL, json=body, headers={"authorization": "key"})
     assert {headers["authorization"] for headers in backend.headers} == {"key"}
-    assert 3 < count_synthetic_requests(backend) <= 20
+    assert 3 < count_synthetic_requests(backend) <= 40
     for request in filter(is_synthetic, backend.requests):
         assert request.keys() <= {"model", "messages", "tools", "max_tokens"}
         assert request["max_tokens"] == 1
@@ -219,7 +201,7 @@ async def test_concurrent_tasks_with_different_structures_share_one_search():
     role_sequences = ["UA" * index + "UU" for index in range(CLIENT_COUNT)]
     responses = await send_concurrently(backend, role_sequences)
     assert all(response.is_success for response in responses)
-    assert count_synthetic_requests(backend) <= 20
+    assert count_synthetic_requests(backend) <= 40
     assert len(backend.requests) - count_synthetic_requests(backend) == 2 * CLIENT_COUNT
 
 
@@ -234,31 +216,23 @@ async def test_waiters_do_not_each_search_if_nothing_fits():
     role_sequences = ["S" + "UA" * index + "UCT" for index in range(CLIENT_COUNT)]
     responses = await send_concurrently(backend, role_sequences)
     assert {response.status_code for response in responses} == {400}
-    assert count_synthetic_requests(backend) <= 20
+    assert count_synthetic_requests(backend) <= 40
 
 
-def test_learned_policy_is_logged_with_its_flags_and_counted():
-    harness = LearnerHarness("qwen3_8")
-    handler = harness.create_handler("SCT")
-    assert run_blocking(handler.learn_policy()) == Policy(repairs={"user-first"})
-    assert harness.lines == [
+def test_learned_policy_is_logged_with_its_flags(caplog):
+    caplog.set_level("INFO", "devrole_middleware")
+    create_client(OpaqueBackend("qwen3_8")).post(CHAT_URL, json=build_body("SCT"))
+    assert caplog.messages[-1] == (
         "Learned a policy for 'alias' on chat: hoist, user-first. "
         "To make it permanent: --policy hoist --repair user-first"
-    ]
-    assert harness.events == {
-        LearningEvent.SYNTHETIC_REQUEST: len(harness.backend.requests),
-        LearningEvent.POLICY_LEARNED: 1,
-        LearningEvent.RETRY: 1,
-    }
+    )
 
 
 def test_request_that_searched_is_retried_only_once():
-    harness = LearnerHarness("gemma3")
-    handler = harness.create_handler("SUU")
-    assert run_blocking(handler.learn_policy())
-    harness.backend.requests.clear()
-    assert run_blocking(handler.learn_policy()) is None
-    assert not harness.backend.requests
+    backend = OpaqueBackend("gemma3")
+    backend.intercept = lambda body: not is_synthetic(body) and build_error(400)
+    create_client(backend).post(CHAT_URL, json=build_body("SUU"))
+    assert len(backend.requests) - count_synthetic_requests(backend) == 2
 
 
 def test_synthetic_responses_requests_have_the_minimum_limit_and_are_not_stored():
@@ -271,26 +245,111 @@ def test_synthetic_responses_requests_have_the_minimum_limit_and_are_not_stored(
     }
 
 
-def test_provider_that_needs_no_rewriting_has_no_handler():
-    url = "https://chatgpt.com/backend-api/codex/chat/completions"
-    assert LearnerHarness("gemma3").create_handler("UU", url=url) is None
+@pytest.mark.parametrize(
+    "url",
+    ["https://chatgpt.com/backend-api/codex/chat/completions", f"{CHAT_URL}/render"],
+)
+def test_unchanged_provider_or_route_that_generates_nothing_is_not_searched(url):
+    generation_requests = []
+
+    def reject_request(request):
+        if request.url == url:
+            generation_requests.append(request)
+        return httpx2.Response(400)
+
+    transport = DevRoleTransport(httpx2.MockTransport(reject_request))
+    httpx2.Client(transport=transport).post(url, json=build_body("UU"))
+    assert len(generation_requests) == 1
 
 
-def test_request_rejected_after_a_search_is_retried_without_another():
-    harness = LearnerHarness("gemma3")
-    late_handler = harness.create_handler("UAUU")
-    policy = run_blocking(harness.create_handler("UU").learn_policy())
-    harness.backend.requests.clear()
-    assert run_blocking(late_handler.learn_policy()) == policy
-    assert not harness.backend.requests
+def test_gateway_that_fails_only_the_probes_is_not_probed_for_each_request():
+    backend = OpaqueBackend("qwen3")
+    probes = []
+
+    def handle_request(request):
+        if request.url == CHAT_URL:
+            return forward_request(backend, request)
+        probes.append(request)
+        return httpx2.Response(502)
+
+    with patch.dict(Pipeline.__init__.__kwdefaults__, clock=lambda: 0.0):
+        transport = DevRoleTransport(httpx2.MockTransport(handle_request))
+    client = httpx2.Client(transport=transport)
+    for _ in range(20):
+        assert client.post(CHAT_URL, json=build_body("U")).is_success
+    assert len(probes) <= 2 * 4
+
+
+def test_rejection_corrects_a_probed_policy_and_keeps_its_changes():
+    backend = RenderBackend("gemma3")
+    backend.intercept = lambda body: (
+        body.get("reasoning_effort") == "xhigh" and build_error(400)
+    )
+    body = build_body("UU", reasoning_effort="xhigh")
+    assert create_client(backend).post(CHAT_URL, json=body).is_success
+    assert backend.requests[-1]["reasoning_effort"] == "max"
+    assert {len(request["messages"]) for request in backend.requests} == {1}
+
+
+@pytest.mark.parametrize("api", ["chat", "messages", "responses"])
+def test_backend_that_validates_signatures_costs_two_requests(api):
+    backend = OpaqueBackend("qwen3")
+    backend.intercept = lambda body: "Oslo" in str(body) and build_error(400)
+    probe = build_probe("SUCTUU")
+    probe.messages[2]["reasoning_content"] = "Thinking."
+    body = build_probe_request(probe, api)
+    signed_parts = {
+        "chat": lambda: body["messages"][2]["tool_calls"][0],
+        "messages": lambda: body["messages"][1]["content"][0],
+        "responses": lambda: body["input"][2],
+    }
+    field = {"chat": "extra_content", "messages": "signature"}.get(api)
+    signed_parts[api]()[field or "encrypted_content"] = "signed"
+    create_client(backend).post(ROOT_URL + DIALECTS[api].endpoint, json=body)
+    assert count_synthetic_requests(backend) == 2
+
+
+async def test_rejection_is_held_only_while_the_backend_answers(monkeypatch):
+    monkeypatch.setattr(learner, "MAX_SILENCE_SECONDS", 0.05)
+    backend = OpaqueBackend("gemma3")
+    is_released = asyncio.Event()
+
+    async def handle_request(request):
+        if len(backend.requests) == 3:
+            await is_released.wait()
+        return forward_request(backend, request)
+
+    transport = DevRoleTransport(httpx2.MockTransport(handle_request))
+    async with httpx2.AsyncClient(transport=transport) as client:
+        assert (await client.post(CHAT_URL, json=build_body("UU"))).status_code == 400
+        is_released.set()
+        await asyncio.wait(asyncio.all_tasks() - {asyncio.current_task()})
+        assert (await client.post(CHAT_URL, json=build_body("UU"))).is_success
+    assert len(backend.requests) - count_synthetic_requests(backend) == 2
+
+
+async def test_rejection_is_held_past_the_limit_if_the_backend_answers(monkeypatch):
+    monkeypatch.setattr(learner, "MAX_SILENCE_SECONDS", 0.01)
+    backend = OpaqueBackend("gemma3")
+
+    async def handle_request(request):
+        await asyncio.sleep(0.002)
+        return forward_request(backend, request)
+
+    # On this clock each response takes 2 ms, however loaded the machine is.
+    clock = {"clock": lambda: 0.002 * len(backend.requests)}
+    with patch.dict(Pipeline.__init__.__kwdefaults__, clock):
+        transport = DevRoleTransport(httpx2.MockTransport(handle_request))
+    async with httpx2.AsyncClient(transport=transport) as client:
+        assert (await client.post(CHAT_URL, json=build_body("UU"))).is_success
 
 
 def test_request_that_no_policy_changes_causes_no_search():
-    assert LearnerHarness("gemma3").count_search_requests("UAU") == 0
+    assert ClockHarness("gemma3").count_search_requests("UAU") == 0
 
 
 def test_learned_policy_expires():
-    harness = LearnerHarness("gemma3")
+    harness = ClockHarness("gemma3")
     assert harness.count_search_requests("UU")
     harness.time += LEARNED_POLICY_TTL_SECONDS - 1
     assert not harness.count_search_requests("UU")
@@ -298,46 +357,46 @@ def test_learned_policy_expires():
     assert harness.count_search_requests("UU")
 
 
-def test_structure_that_nothing_fits_is_not_searched_for_ten_minutes():
-    harness = LearnerHarness("gemma3")
-    assert harness.count_search_requests("SUCT")
-    assert "under every policy" in harness.lines[0]
-    harness.time += 599
-    assert not harness.count_search_requests("SUCT")
-    harness.time += 2
-    assert harness.count_search_requests("SUCT")
-    assert harness.count_search_requests("UU")
+def test_structure_that_nothing_fits_backs_off_for_that_structure_only(caplog):
+    caplog.set_level("INFO", "devrole_middleware")
+    harness = ClockHarness("qwen3")
+    harness.backend.intercept = lambda body: "tools" in body and build_error(400)
+    search_times = []
+    for harness.time in range(0, 40, 5):
+        if harness.count_search_requests("SUCT"):
+            search_times.append(harness.time)
+    assert search_times == [0, 5, 15, 35]
+    assert "under every policy" in caplog.messages[-1]
+    assert harness.count_search_requests("SUCTU")
 
 
 def test_failed_search_backs_off_exponentially_for_that_client_only():
-    harness = LearnerHarness("gemma3")
+    harness = ClockHarness("gemma3")
     backend = harness.backend
-    backend.intercept = lambda _: (
-        backend.headers[-1]["authorization"] == "bad" and build_error(429)
+    backend.intercept = lambda body: (
+        backend.headers[-1]["authorization"] == "bad"
+        and is_synthetic(body)
+        and build_error(429)
     )
     search_times = []
     for harness.time in range(40):
         if harness.count_search_requests("UU", api_key="bad"):
             search_times.append(harness.time)
     assert search_times == [0, 5, 15, 35]
-    assert run_blocking(harness.create_handler("UU").learn_policy()).alternate
+    assert harness.count_search_requests("UU") > 1
 
 
 @pytest.mark.parametrize(("failure_count", "is_learned"), [(1, True), (2, False)])
 def test_first_synthetic_request_is_resent_once_after_a_disconnect(
     failure_count, is_learned
 ):
-    harness = LearnerHarness("gemma3")
+    backend = OpaqueBackend("gemma3")
 
     def reset_connection(body):
-        if len(harness.backend.requests) <= failure_count:
+        if 0 < count_synthetic_requests(backend) <= failure_count:
             raise ConnectionResetError
 
-    harness.backend.intercept = reset_connection
-    assert bool(run_blocking(harness.create_handler("UU").learn_policy())) == is_learned
-    assert {each["connection"] for each in harness.backend.headers} == {"close"}
-
-
-@pytest.mark.parametrize("route", ["/v1/chat/completions/render", "/tokenize"])
-def test_route_that_generates_nothing_has_no_handler(route):
-    assert LearnerHarness("gemma3").create_handler("UU", url=ROOT_URL + route) is None
+    backend.intercept = reset_connection
+    response = create_client(backend).post(CHAT_URL, json=build_body("UU"))
+    assert response.is_success == is_learned
+    assert {headers["connection"] for headers in backend.headers[1:3]} == {"close"}

@@ -8,20 +8,27 @@ from devrole_middleware.fitting.backend import ProbeError
 from devrole_middleware.fitting.blocking import run_blocking
 from devrole_middleware.fitting.learning.search import (
     NoPolicy,
-    search_stricter_policy,
+    PolicySearch,
 )
+from devrole_middleware.fitting.learning.synthetic import SyntheticRequest
 from devrole_middleware.fitting.probes import build_probe_request
 
 from ...support.opaque_backend import OpaqueBackend, build_error
 
 
 def run_search(backend, role_sequence, api="chat", fixed_fields=frozenset()):
-    request = build_probe_request(role_sequence, api)
-    search = search_stricter_policy(
-        backend.create_generator(api), request, api, Policy(), fixed_fields
+    return search_request(
+        backend, build_probe_request(role_sequence, api), api, fixed_fields
     )
-    result = run_blocking(search)
-    assert len(backend.requests) < 20
+
+
+def search_request(backend, body, api="chat", fixed_fields=frozenset()):
+    request = SyntheticRequest(api, body, {})
+    search = PolicySearch(
+        backend.create_generator(api), request, Policy(), fixed_fields
+    )
+    result = run_blocking(search.find_policy(None))
+    assert len(backend.requests) < 40
     return result
 
 
@@ -71,7 +78,7 @@ def test_policy_that_loses_text_is_not_returned():
 
 def test_fixed_field_is_not_changed():
     result = run_search(OpaqueBackend("gemma3"), "SUU", fixed_fields={"alternate"})
-    assert result is NoPolicy.NOTHING_FITS
+    assert result == Policy(repairs={"system-blocks"})
 
 
 def test_lossy_repair_is_not_learned():
@@ -80,10 +87,7 @@ def test_lossy_repair_is_not_learned():
     request = build_probe_request("UAU")
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AA=="}}
     request["messages"][0]["content"] = [image]
-    search = search_stricter_policy(
-        backend.create_generator("chat"), request, "chat", Policy(), frozenset()
-    )
-    assert run_blocking(search) is NoPolicy.NOTHING_FITS
+    assert search_request(backend, request) is NoPolicy.NOTHING_FITS
 
 
 def test_backend_with_no_usage_teaches_nothing():

@@ -45,7 +45,8 @@ ITEMS = st.builds(
 
 def build_synthetic_body(body, api="chat"):
     request = parse_request(json.dumps(body).encode(), DIALECTS[api])
-    return build_synthetic_request(request)
+    synthetic_request = build_synthetic_request(request)
+    return synthetic_request and synthetic_request.body
 
 
 def build_synthetic_messages(*messages):

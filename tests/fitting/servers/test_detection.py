@@ -46,7 +46,7 @@ def test_llama_cpp_is_detected_behind_a_proxy_that_hides_props():
 def test_other_server_gets_four_requests(response):
     harness = ResolverHarness("other", {None: "gemma"})
     harness.server.intercept = lambda request: response
-    assert all(harness.resolve_policy().can_learn for _ in range(5))
+    assert all(harness.resolve_policy().server is None for _ in range(5))
     assert sorted(list_paths(harness)) == [
         "/api/version",
         "/apply-template",
@@ -74,7 +74,7 @@ def test_ollama_cloud_model_is_not_probed(model):
     harness.server.intercept = lambda request: (
         request.path == "/api/tags" and HTTPResponse(200, tags)
     )
-    assert harness.resolve_policy(model).can_learn
+    assert harness.resolve_policy(model).server is None
     assert "/api/chat" not in list_paths(harness)
 
 
