@@ -15,7 +15,7 @@ _COUNTER_BY_LEARNING_EVENT = {
         "synthetic_requests",
         "Generation requests sent to find the cause of a rejection.",
     ),
-    LearningEvent.RETRY: ("retries", "Requests sent again under a learned policy."),
+    LearningEvent.RETRY: ("retries", "Requests sent again after a rejection."),
     LearningEvent.POLICY_LEARNED: (
         "learned_policies",
         "Policies learned from rejections.",
