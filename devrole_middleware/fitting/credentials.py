@@ -18,7 +18,7 @@ _CREDENTIAL_NAME = "auth|key|token|secret"
 # Portkey, LiteLLM and Helicone choose the provider by these.
 _ROUTING_HEADER = (
     "host|x-portkey-(provider|config|custom-host)|x-litellm-tags"
-    "|helicone-(target-url|target-provider|openai-api-base|model-override)"
+    "|helicone-(target-url|target-provider|openai-api-base)"
 )
 # They describe one request's body, connection or trace.
 _PER_REQUEST_HEADER = (
