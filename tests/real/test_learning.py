@@ -1,6 +1,6 @@
-"""`transformers serve` and llama-cpp-python, which have no render endpoint.
+"""Learning on real servers: two with no render endpoint, and llama.cpp.
 
-Only the prompts matter, so the model is cut to one layer for speed.
+Only the prompts matter, so the model of the first two is cut to one layer for speed.
 """
 
 import json
@@ -16,17 +16,28 @@ import httpx
 import pytest
 from gguf.scripts.gguf_new_metadata import MetadataDetails, copy_with_new_metadata
 
-from devrole_middleware import rewrite
+from devrole_middleware import DevRoleTransport, rewrite
 from devrole_middleware.conversion import CONVERTERS
+from devrole_middleware.core.dialects import DIALECTS
 from devrole_middleware.fitting.probes import (
     TOOLS,
     build_calls,
     build_message,
     build_probe,
+    build_probe_request,
     find_markers,
 )
+from devrole_middleware.fitting.servers.llama_cpp import LlamaCpp
 
-from ..support.processes import PARTS, TEMPLATES, find_free_port, run_process
+from ..support.processes import (
+    PARTS,
+    QWEN,
+    TEMPLATES,
+    find_free_port,
+    get_last_prompt,
+    run_llama_server,
+    run_process,
+)
 
 LOG_PROMPTS = Path(__file__).with_name("log_prompts.py")
 # The aliases reveal nothing, so only a rejection can teach their policies.
@@ -35,13 +46,14 @@ TEMPLATE_BY_MODEL = {
     "alias-2": "mistral_nemo",
     "Mistral-Nemo-Instruct-2407": "mistral_nemo",
 }
-# On an overloaded machine a server can exceed both of these timeouts.
+# On an overloaded machine a server can exceed these timeouts.
 SERVE_WITH_LONG_TIMEOUTS = """
 from devrole_middleware.__main__ import main
 from devrole_middleware.fitting.learning import learner
 from devrole_middleware.proxy import relay
 
-relay.FIRST_EVENT_TIMEOUT_SECONDS = learner._REQUEST_TIMEOUT_SECONDS = 600
+relay.FIRST_EVENT_TIMEOUT_SECONDS = 600
+learner.MAX_SILENCE_SECONDS = learner._REQUEST_TIMEOUT_SECONDS = 600
 main()
 """
 CALL_ID = "call_9fQ2mX7kLp0aB3cD5eF8gH1j"
@@ -120,7 +132,7 @@ def send_request(url, model, messages, *, is_streamed):
     )
 
 
-def get_last_prompt(server):
+def read_logged_prompt(server):
     return json.loads(re.findall("^PROMPT (.*)", server.log, re.MULTILINE)[-1])
 
 
@@ -146,5 +158,38 @@ def test_rejected_conversation_is_answered_with_every_text(
         is_answered = send_request(proxy.url, model, messages, is_streamed=is_streamed)
         assert is_answered, proxy.log
         assert ("Learned a policy" in proxy.log) == is_learned
-    prompt = get_last_prompt(server)
+    prompt = read_logged_prompt(server)
     assert sorted(find_markers(prompt)) == sorted(find_markers(messages))
+
+
+@pytest.fixture(scope="module")
+def reasoning_llama():
+    with run_llama_server(QWEN, "--reasoning", "on") as server:
+        yield server
+
+
+@pytest.mark.parametrize("api", ["chat", "responses", "messages"])
+def test_rejection_corrects_an_emulation_that_is_wrong_about_effort(
+    reasoning_llama, monkeypatch, caplog, api
+):
+    """Qwen3.8 rejects `high`, but the probes show that every level is ignored."""
+    effort_fields = CONVERTERS[api].build_effort_fields("high")
+    render_request = LlamaCpp.render_request
+
+    async def render_without_effort(server, session, request):
+        fields = {name: request[name] for name in request if name not in effort_fields}
+        return await render_request(server, session, fields)
+
+    monkeypatch.setattr(LlamaCpp, "render_request", render_without_effort)
+    caplog.set_level("INFO", "devrole_middleware")
+    body = build_probe_request("SUASU", api) | effort_fields | {"model": "m"}
+    url = reasoning_llama.url + DIALECTS[api].endpoint
+    with httpx.Client(transport=DevRoleTransport(), timeout=600) as client:
+        assert client.post(url, json=body).is_success, caplog.text
+
+    probed_line, learned_line = caplog.messages
+    assert "renders every probe" in probed_line and "effort" not in probed_line
+    assert "--effort-levels" in learned_line and "item-types" in learned_line
+    prompt = get_last_prompt(reasoning_llama)
+    assert "Reasoning effort is set to xhigh" in prompt
+    assert find_markers(prompt) == find_markers(build_probe("SUASU").messages)
