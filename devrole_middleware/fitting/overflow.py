@@ -18,21 +18,12 @@ from ..request.rewriting import RewriteResult, rewrite_request
 from .backend import Backend, ProbeError
 from .probing import create_session
 from .resolution import Resolution
-from .servers.base import ConversionError
+from .servers.emulation import CONVERSION_ERRORS
 from .servers.ollama import Ollama
-from .servers.ollama_conversion import convert_to_native_request
 from .servers.session import ProbeSession
 
 _FIRST_TURN_MARKER = "devrole0first0turn"
 _TEMPLATE_TOKEN_COUNT = 1024  # an allowance for the text that a template adds
-_MALFORMED_REQUEST_ERRORS = (
-    *DECODE_ERRORS,
-    AttributeError,
-    ConversionError,
-    LookupError,
-    RecursionError,
-    TypeError,
-)
 
 type _Rewrite = tuple[RewriteResult | None, Resolution]
 
@@ -61,9 +52,9 @@ async def hoist_on_overflow(
         return result, resolution
 
     try:
-        payload = _build_marked_payload(result.body, result.request.dialect.api)
+        payload = _build_marked_payload(server, result.body, session.api)
         prompt = await server.render_payload(session, payload)
-    except (ProbeError, *_MALFORMED_REQUEST_ERRORS):
+    except (ProbeError, RecursionError, *DECODE_ERRORS, *CONVERSION_ERRORS):
         return result, resolution  # the request itself will get Ollama's error
     if not isinstance(prompt, str) or _FIRST_TURN_MARKER in prompt:
         return result, resolution
@@ -79,13 +70,14 @@ def _get_min_context_length(server: Ollama, session: ProbeSession) -> float:
     return server.context_length
 
 
-def _build_marked_payload(body: bytes, api: str) -> Json:
+def _build_marked_payload(server: Ollama, body: bytes, api: str) -> Json:
     """Convert `body`, and add a marker that is lost if the first turn is dropped."""
-    request = json.decode(body)
-    payload = convert_to_native_request(request, api)
-    if api == "ollama":
-        payload["truncate"] = request.get("truncate")
-    user_messages = [each for each in payload["messages"] if each["role"] == "user"]
-    message = user_messages[0]
-    message["content"] = _FIRST_TURN_MARKER + (message.get("content") or "")
-    return payload
+    payload = server.convert_request(json.decode(body), api)
+    roles = [message["role"] for message in payload["messages"]]
+    message = payload["messages"][roles.index("user")]
+    content = message.get("content") or ""
+    if isinstance(content, list):
+        content.insert(0, {"type": "text", "text": _FIRST_TURN_MARKER})
+    else:
+        message["content"] = _FIRST_TURN_MARKER + content
+    return {"truncate": True} | payload

@@ -17,10 +17,11 @@ A change is the name of a repair, or of the field `placement`, `system_role` or
 `alternate`.
 """
 
+import re
 from collections.abc import Iterable, Iterator, Sequence, Set
 from copy import replace
 from enum import StrEnum
-from itertools import zip_longest
+from itertools import compress, zip_longest
 from typing import NamedTuple
 
 from msgspec import json
@@ -43,11 +44,11 @@ from .repair_probes import REPAIR_PROBES
 
 type _ProbesByChange = dict[str, list[Probe]]
 
-# These rule out most placements, so they are rendered first.
-_SCREENING_SEQUENCES = ["SSU", "SUASU", "SUAD"]
+# Each group rules out most of the placements that remain, so these are rendered first.
+_SCREENING_GROUPS = (["SUASU"], ["SSU", "SUAD", "SUCTD"])
 _OTHER_SEQUENCES = [
     *("DU", "LU", "SD", "US", "UDU", "SLUSUALUAUDAUADSUASAUS"),
-    *("SUCTD", "SUCSTCTSCTADU", "SUCTSU"),
+    *("SUCSTCTSCTADU", "SUCTSU"),
 ]
 # Each of these adds a field that some backends reject, so no policy is the strictest.
 _REASONING_CHANGES = ("reasoning-fields", "missing-reasoning", "reasoning-rename")
@@ -117,7 +118,7 @@ def list_strictest_policies(
 ) -> list[Policy]:
     """List policies that between them make every change that a search could make."""
     changes = list_changes(allow_lossy=allow_lossy, fixed_fields=fixed_fields)
-    return [apply_changes(base_policy, each) for each in list_change_sets(changes)]
+    return [apply_changes(base_policy, names) for names in list_change_sets(changes)]
 
 
 def list_changes(*, allow_lossy: bool, fixed_fields: Set[str]) -> list[str]:
@@ -205,13 +206,15 @@ async def _search_all_probes(
         supports_developer_role=supports_developer_role,
         may_drop_system_role="system_role" in changes,
     ):
-        errors = await runner.find_sequence_errors(_SCREENING_SEQUENCES, candidate)
-        if errors:
-            continue
-        repaired = await _select_changes(runner, opening_probes, candidate)
-        errors = await _find_placement_errors(runner, repaired)
-        if not errors:
-            return ProbeResult(repaired, "", limitations)
+        for role_sequences in _SCREENING_GROUPS:
+            errors = await runner.find_sequence_errors(role_sequences, candidate)
+            if errors:
+                break
+        else:
+            repaired = await _select_changes(runner, opening_probes, candidate)
+            errors = await _find_placement_errors(runner, repaired)
+            if not errors:
+                return ProbeResult(repaired, "", limitations)
 
     role_sequence, error = next(iter(errors.items()))
     placement = base_policy.placement
@@ -253,12 +256,20 @@ async def _select_changes(
         await runner.render_combined(all_probes, policy)
         # One probe for each change at a time: once it is selected, skip the rest.
         for row in zip_longest(*trials_by_change):
-            trials = [each for each in row if each and each[0] not in changes]
-            errors = await runner.find_errors([each[1] for each in trials], policy)
-            for (change, probe), error in zip(trials, errors, strict=True):
-                if not error or await runner.is_rendered(probe, policy):
-                    continue
+            trials = [trial for trial in row if trial and trial[0] not in changes]
+            errors = await runner.find_errors([probe for _, probe in trials], policy)
+            trials = list(compress(trials, errors))
+            # One batch is faster than the same renders in turn, in the loop below.
+            await runner.find_body_errors(
+                [
+                    runner.encode_probe(probe, apply_changes(policy, [change]))
+                    for change, probe in trials
+                ]
+            )
+            for change, probe in trials:
                 candidate = apply_changes(policy, [change])
+                if await runner.is_rendered(probe, policy):
+                    continue  # an earlier change of this row cured it
                 if await runner.is_rendered(probe, candidate):
                     policy = candidate
                     changes.append(change)
@@ -279,11 +290,9 @@ async def _select_effort_levels(runner: ProbeRunner, policy: Policy) -> Policy:
     converter = CONVERTERS[runner.api]
     probes = [
         build_probe("U")._replace(request_fields=converter.build_effort_fields(level))
-        for level in ("unknown", *converter.effort_levels)
+        for level in converter.effort_levels
     ]
-    if await runner.is_rendered(probes[0], policy):
-        return policy  # the backend ignores the level
-    errors = await runner.find_errors(probes[1:], policy)
+    errors = await runner.find_errors(probes, policy)
     if not any(errors):
         return policy
     pairs = zip(converter.effort_levels, errors, strict=True)
@@ -302,22 +311,12 @@ def _list_limitations(runner: ProbeRunner, policy: Policy) -> frozenset[Limitati
 
 async def _find_placement_errors(runner: ProbeRunner, policy: Policy) -> dict[str, str]:
     """Return the errors of the sequences that pass with no instructions in them."""
-    role_sequences = [
-        each for each in _OTHER_SEQUENCES if runner.is_applicable(build_probe(each))
-    ]
-    errors = await runner.find_sequence_errors(role_sequences, policy)
-    turn_sequences = {
-        each: "".join(code for code in each if code not in INSTRUCTION_CODES) or "U"
-        for each in errors
-    }
-    turn_errors = await runner.find_sequence_errors(
-        list(turn_sequences.values()), policy
-    )
-    return {
-        role_sequence: error
-        for role_sequence, error in errors.items()
-        if turn_sequences[role_sequence] not in turn_errors
-    }
+    errors = await runner.find_sequence_errors(_OTHER_SEQUENCES, policy)
+    for role_sequence in list(errors):
+        turn_codes = re.sub(f"[{INSTRUCTION_CODES}]", "", role_sequence) or "U"
+        if await runner.find_sequence_errors([turn_codes], policy):
+            del errors[role_sequence]
+    return errors
 
 
 def _generate_candidate_policies(
@@ -387,7 +386,7 @@ async def _search_by_elimination(
         return ProbeResult(base_policy, f"under the strictest policy, it {error}")
 
     for change in change_set.copy():
-        other_changes = [each for each in change_set if each != change]
+        other_changes = [name for name in change_set if name != change]
         if not await find_first_error(apply_changes(base_policy, other_changes)):
             change_set = other_changes
     policy = apply_changes(base_policy, change_set)

@@ -21,7 +21,7 @@ def resolve_from_profile(
     key: ModelKey, policy_config: PolicyConfig, profile: ModelProfile
 ) -> Resolution:
     """Return the probed policy, with the operator's fields in place of its own."""
-    server, path_prefix = profile.detected_server
+    server, path_prefix, served_model = profile.detected_server
     result = profile.result
     policy = policy_config.apply_overrides(result.policy)
     reason = f"{server.name} renders every probe under it"
@@ -44,6 +44,7 @@ def resolve_from_profile(
         policy_config,
         server=server,
         path_prefix=path_prefix,
+        served_model=served_model,
         is_verified=not result.error,
         limitations=limitations,
         learning_key=hash((key, policy_config, profile.fingerprint)),

@@ -122,7 +122,13 @@ class ProbeRunner:
     async def find_sequence_errors(
         self, role_sequences: Sequence[str], policy: Policy
     ) -> dict[str, str]:
-        """Return the render error of each of `role_sequences` that fails."""
+        """Return the render error of each of `role_sequences` that fails.
+
+        A sequence with calls is skipped if the template supports no tools.
+        """
+        role_sequences = [
+            codes for codes in role_sequences if self.is_applicable(build_probe(codes))
+        ]
         probes = build_probes(*role_sequences)
         errors = await self.find_errors(probes, policy)
         if policy.placement in ("off", "keep") and not any(errors):

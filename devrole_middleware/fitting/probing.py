@@ -80,6 +80,7 @@ def create_session(
     credentials = ProbeCredentials.from_backend(backend, load_options)
     upstream, model, api = resolution.key
     root_url = upstream + resolution.path_prefix
+    model = resolution.served_model or model
     assert backend.sender
     return ProbeSession(
         backend.sender, root_url, model, api, credentials, MODEL_LOAD_TIMEOUT_SECONDS

@@ -34,6 +34,7 @@ class Resolution(Struct, frozen=True, gc=False):
         reason: Why `policy` was chosen, for the log.
         server: The inference server, if one was identified.
         path_prefix: The path of `server` below `key.upstream`.
+        served_model: The name that `server` has for the model, if not `key.model`.
         is_verified: `server` rendered every probe under the policy that was found.
         limitations: What the model cannot render under any policy.
         unnamed_policy: `policy` without the changes that the model's name made. None
@@ -49,6 +50,7 @@ class Resolution(Struct, frozen=True, gc=False):
     policy_config: PolicyConfig
     server: InferenceServer | None = None
     path_prefix: str = ""
+    served_model: str = ""
     is_verified: bool = False
     limitations: tuple[Limitation, ...] = ()
     unnamed_policy: Policy | None = None

@@ -1,4 +1,4 @@
-"""The middleware inside mocks of vLLM and SGLang. tests/hosts has real vLLM."""
+"""The middleware inside a mock of vLLM. tests/hosts has real vLLM and SGLang."""
 
 import logging
 
@@ -23,13 +23,12 @@ async def post_twice(server, root_path="", **options):
 
 
 @pytest.mark.parametrize("root_path", ["", "/outer"])
-@pytest.mark.parametrize(("kind", "model"), [("vllm", "m"), ("sglang", None)])
-async def test_middleware_probes_its_app_and_logs_once(kind, model, root_path, caplog):
-    caplog.set_level(logging.INFO, kind)
-    server = FakeInferenceServer(kind, {model: "gemma"}, key="key")
+async def test_middleware_probes_its_app_and_logs_once(root_path, caplog):
+    caplog.set_level(logging.INFO, "vllm")
+    server = FakeInferenceServer("vllm", {"m": "gemma"}, key="key")
     response = await post_twice(server, root_path, policy="inline")
     assert find_markers(response.json()["prompt"]) == ["D0", "D1", "U2", "U3"]
-    [line] = [each.message for each in caplog.records if each.name.startswith(kind)]
+    [line] = [each.message for each in caplog.records if each.name.startswith("vllm")]
     assert line.startswith("Policy for 'm' on chat: inline, no system role, alternate")
 
 

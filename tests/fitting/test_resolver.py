@@ -219,7 +219,7 @@ async def test_waiting_client_retries_with_its_own_credentials():
 def test_one_failure_does_not_affect_the_next_request():
     harness = ResolverHarness("ollama", {"m": "gemma"})
     harness.server.intercept = lambda request: (
-        request.path == "/api/chat" and HTTPResponse(500, b'{"error": "load failed"}')
+        "chat" in request.path and HTTPResponse(500, b'{"error": "load failed"}')
     )
     resolution = harness.resolve_policy()
     assert summarize_policy(resolution) == UNFITTED

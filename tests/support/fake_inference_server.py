@@ -1,12 +1,12 @@
 """A mock of the inference servers' render routes, with real templates and faults.
 
 llama.cpp, Ollama and vLLM are also tested for real. The other mocks follow source
-code: SGLang 1.0.1's `entrypoints/http_server.py`, KoboldCpp's `koboldcpp.py`, and
-llama-swap's `internal/server/`.
+code: KoboldCpp 1.127's `koboldcpp.py`, and llama-swap's `internal/server/`.
 """
 
 import asyncio
 import json
+import re
 from functools import cache
 from typing import NamedTuple
 from urllib.parse import parse_qs, unquote, urlsplit
@@ -23,16 +23,13 @@ from devrole_middleware.fitting.templates.sources import load_templates
 from .processes import TEMPLATES
 
 CHAT_PATH = "/v1/chat/completions"
-_TOKENIZER_PATHS = ["/tokenize", "/detokenize", "/v1/messages/count_tokens"]
+COUNT_PATH = "/v1/messages/count_tokens"
 _MODEL_PATHS = {
-    "llama.cpp": ["/apply-template"],
-    "vllm": _TOKENIZER_PATHS,
-    "sglang": _TOKENIZER_PATHS,
+    "llama.cpp": ["/apply-template", "/tokenize", COUNT_PATH],
+    "vllm": ["/tokenize", "/detokenize", COUNT_PATH],
     "koboldcpp": ["/api/extra/tokencount"],
     "ollama": ["/api/chat"],
 }
-# What identifies each server to a middleware inside it.
-_STATE_ATTRIBUTES = {"vllm": "online_renderer", "sglang": "openai_serving_tokenize"}
 
 
 class ReceivedRequest(NamedTuple):
@@ -48,11 +45,12 @@ class FakeInferenceServer:
     The chat route returns the rendered prompt in the field `prompt`.
 
     Attributes:
-        kind: `llama.cpp`, `vllm`, `sglang`, `koboldcpp`, `ollama`, `llama-swap` (in
-            front of llama.cpp), or `other`, which has only the chat route.
+        kind: `llama.cpp`, `vllm`, `koboldcpp`, `ollama`, `llama-swap`, or `other`,
+            which has only the chat route.
+        swapped_server: Behind llama-swap, a FakeInferenceServer in place of llama.cpp.
         templates: The template name of each model; under None, of any model.
         key: The required Authorization header, if any.
-        lifts_system_messages: The Messages route moves late system messages up.
+        convert_messages: Changes the chat messages that the Messages route renders.
         queued_statuses: Replace the next responses. None leaves a response as it is.
         intercept: Called with each ReceivedRequest. It may return an HTTPResponse
             to use instead, or raise.
@@ -63,14 +61,16 @@ class FakeInferenceServer:
         self.kind = kind
         self.templates = templates
         self.key = key
-        self.lifts_system_messages = False
+        self.swapped_server = None
+        self.convert_messages = lambda messages: messages
         self.received_requests = []
         self.queued_statuses = []
         self.intercept = lambda request: None
         self.blocking_events = {}
         route = Route("/{path:path}", self._handle_asgi, methods=["GET", "POST"])
         self.app = Starlette(routes=[route])
-        setattr(self.app.state, _STATE_ATTRIBUTES.get(kind, "other"), object())
+        if kind == "vllm":  # identifies the server to a middleware inside it
+            self.app.state.online_renderer = object()
 
     def send(self, request):
         return self._build_response(self._record_request(request))
@@ -120,8 +120,10 @@ class FakeInferenceServer:
         for model in self.templates:
             if request.path.startswith(prefix := f"/upstream/{model}/"):
                 path = "/" + request.path.removeprefix(prefix)
-                request = request._replace(path=path, model=model)
-                return self._route_request("llama.cpp", request)
+                request = request._replace(path=path)
+                if server := self.swapped_server:
+                    return server._route_request(server.kind, request)
+                return self._route_request("llama.cpp", request._replace(model=model))
         if request.path.startswith("/upstream/"):
             return 404, {"error": "model not found"}
         return self._route_request("other", request)
@@ -131,7 +133,7 @@ class FakeInferenceServer:
         match kind, request.path:
             case "llama.cpp", "/props" if template or request.model is None:
                 return 200, {"chat_template": template, "build_info": "b1"}
-            case (("vllm" | "sglang"), "/v1/models"):
+            case "vllm", "/v1/models":
                 return 200, {"data": [{"id": name} for name in self.templates]}
             case "koboldcpp", "/props":
                 return 200, {"chat_template": template}
@@ -153,26 +155,35 @@ class FakeInferenceServer:
             message = f"The model `{request.model}` does not exist."
             return 404, {"error": {"message": message}}
         if request.path == "/detokenize":
-            field = "text" if kind == "sglang" else "prompt"
-            return 200, {field: "".join(map(chr, request.body["tokens"]))}
+            return 200, {"prompt": "".join(request.body["tokens"])}
+        if "messages" not in request.body:
+            if request.path == "/tokenize":
+                return 200, {"tokens": _tokenize(request.body.get("content", ""))}
+            return 400, {"error": "'messages' is required"}
+        if (kind, request.path) == ("llama.cpp", "/tokenize"):
+            return 200, {"tokens": []}
         return self._render_request(template, request)
 
     def _render_request(self, template, request):
         api = "messages" if "/messages" in request.path else "chat"
         messages, tools = CONVERTERS[api].to_chat(request.body)
-        if api == "messages" and self.lifts_system_messages:
-            texts = [each["content"] for each in messages if each["role"] == "system"]
-            turns = [each for each in messages if each["role"] != "system"]
-            messages = [{"role": "system", "content": "".join(texts)}, *turns]
+        if api == "messages":
+            messages = self.convert_messages(messages)
         prompt = _render_prompt(template, json.dumps([messages, tools]))
         if not isinstance(prompt, str):
             return 400, {"error": {"message": prompt.message}}
+        if request.body.get("_debug_render_only"):
+            return 200, {"_debug_info": {"rendered_template": prompt}}
         contents = {
-            "/tokenize": {"tokens": list(map(ord, prompt))},
-            "/v1/messages/count_tokens": {"input_tokens": len(prompt)},
-            "/api/chat": {"_debug_info": {"rendered_template": prompt}},
+            "/tokenize": {"tokens": _tokenize(prompt)},
+            COUNT_PATH: {"input_tokens": len(_tokenize(prompt))},
         }
         return 200, contents.get(request.path, {"prompt": prompt})
+
+
+def _tokenize(text):
+    """Return a token for each word and each other character. A token is its text."""
+    return re.findall(r"(?s) ?[a-zA-Z]+|.", text)
 
 
 @cache

@@ -117,6 +117,7 @@ def compare_conversions(fetch_prompt, server, url, api, model="m"):
 def search_policy_twice(fetch_prompt, server, url, api, model="m"):
     """Return the policies from searches on the real prompts, and on our emulation's."""
     session = _create_session(url, model, api)
+    server = run_blocking(server.fetch_configuration(session))
 
     def render_real_prompt(request):
         prompt = fetch_prompt(api, request | {"model": model})

@@ -4,20 +4,29 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import ClassVar, Self
 
-from ...conversion import Json
+from msgspec import json
+
+from ...conversion import CONVERTERS, Json
 from ...policy import Policy
-from ..probes import Rejection, RenderResult, build_probe_request
+from ..backend import ProbeError
+from ..probes import (
+    MARKER_PATTERN,
+    Rejection,
+    RenderResult,
+    build_probe_request,
+    find_markers,
+)
+from .emulation import CONVERSION_ERRORS, ConverterEmulation
 from .session import ProbeSession
 
 MODEL_LOAD_TIMEOUT_SECONDS = 300.0
 
 _FINGERPRINT_SEQUENCES = ("SUAU", "DUUSAAU")
-
-
-class ConversionError(Exception):
-    """The server's converter rejects the request before the template sees it."""
+_VERIFICATION_SEQUENCES = ("SUXTAU", "UPTTU", "KUASU")
+_PADDING_WORD = " the"  # one token in every model's vocabulary
+_PADDING_TOKEN_COUNT = 8
 
 
 @dataclass(frozen=True)
@@ -29,39 +38,30 @@ class InferenceServer(ABC):
         loads_on_demand: The first request for a model may wait while it loads.
         supports_only_function_tools: Tools of other types are silently ignored.
         drops_old_turns: A prompt that exceeds the context loses its oldest turns.
+        count_path: The route that counts the tokens of a request in the session's API,
+            with the server's own converter. Empty if there is none.
+        is_emulation_verified: That route agreed with the emulation on an agent's loop.
     """
 
     name: ClassVar[str]
+    emulation: ClassVar[ConverterEmulation]
     base_policy: ClassVar[Policy] = Policy()
     loads_on_demand: ClassVar[bool] = False
     supports_only_function_tools: ClassVar[bool] = False
     drops_old_turns: ClassVar[bool] = False
 
-    @abstractmethod
-    def convert_request(self, request: Json, api: str) -> Json:
-        """Convert `request` as the server does, for `render_payload`.
-
-        Raises:
-            ConversionError: The server's converter rejects `request`.
-        """
+    count_path: str = ""
+    is_emulation_verified: bool = False
 
     @abstractmethod
     async def render_payload(
         self, session: ProbeSession, payload: Json
     ) -> RenderResult:
-        """Send a result of `convert_request` to the render endpoint."""
+        """Send `payload`, a result of `convert_request`, to the render endpoint."""
 
-    async def render_request(
-        self, session: ProbeSession, request: Json
-    ) -> RenderResult:
-        """Return the prompt for `request`, a body in the format of `session.api`."""
-        try:
-            payload = self.convert_request(request, session.api)
-        except ConversionError as error:
-            return Rejection(str(error))
-        except LookupError, TypeError, AttributeError:
-            return Rejection("the request does not have the API's format")
-        return await self.render_payload(session, payload)
+    def convert_request(self, request: Json, api: str) -> Json:
+        """Convert `request` as the server does. Raises one of `CONVERSION_ERRORS`."""
+        return self.emulation.convert_request(request, api)
 
     async def fetch_configuration(self, session: ProbeSession) -> InferenceServer:
         """Return a copy with the settings that apply to the session's model and API."""
@@ -75,13 +75,94 @@ class InferenceServer(ABC):
         return session.model, await self.hash_sample_prompts(session)
 
     async def hash_sample_prompts(self, session: ProbeSession) -> int:
-        prompts = await session.sender.gather(
-            [
-                self.render_payload(
-                    replace(session, api="chat"),
-                    self.convert_request(build_probe_request(sequence), "chat"),
-                )
-                for sequence in _FINGERPRINT_SEQUENCES
-            ]
-        )
+        session = replace(session, api="chat")
+        renders = [
+            self.render_payload(session, build_probe_request(sequence))
+            for sequence in _FINGERPRINT_SEQUENCES
+        ]
+        prompts = await session.sender.gather(renders)
         return hash(re.sub(r"\d", "", repr(prompts)))  # a template may print the time
+
+    async def render_request(
+        self, session: ProbeSession, request: Json
+    ) -> RenderResult:
+        """Return the prompt for `request`, a body in the format of `session.api`.
+
+        The route at `count_path` overrules the emulation. A count costs the server more
+        than a render, so it is skipped where a verified emulation renders a request
+        that has no effort level.
+        """
+        prompt = await self._render_emulated(session, request)
+        is_trusted = self.is_emulation_verified and isinstance(prompt, str)
+        has_effort_level = CONVERTERS[session.api].get_effort_level(request)
+        if not self.count_path or (is_trusted and not has_effort_level):
+            return prompt
+        if is_trusted:
+            token_count = await self._count_request_tokens(session, request)
+            return token_count if isinstance(token_count, Rejection) else prompt
+        return await self._correct_prompt(session, request, prompt)
+
+    async def verify_emulation(self, session: ProbeSession, count_path: str) -> Self:
+        """Return a copy that uses `count_path`, after comparing the emulation to it."""
+        server = replace(self, count_path=count_path)
+
+        async def is_emulated_correctly(role_sequence: str) -> bool:
+            request = build_probe_request(role_sequence, session.api)
+            request.pop("tools", None)  # their definitions would dominate the cost
+            prompt = await server._render_emulated(session, request)
+            result = await server._correct_prompt(session, request, prompt)
+            if isinstance(prompt, Rejection):
+                return isinstance(result, Rejection)
+            return result == prompt
+
+        checks = [is_emulated_correctly(codes) for codes in _VERIFICATION_SEQUENCES]
+        is_verified = all(await session.sender.gather(checks))
+        return replace(server, is_emulation_verified=is_verified)
+
+    async def _render_emulated(
+        self, session: ProbeSession, request: Json
+    ) -> RenderResult:
+        try:
+            payload = self.convert_request(request, session.api)
+        except CONVERSION_ERRORS:
+            return Rejection(f"{self.name} cannot convert the request")
+        return await self.render_payload(session, payload)
+
+    async def _correct_prompt(
+        self, session: ProbeSession, request: Json, prompt: RenderResult
+    ) -> RenderResult:
+        """Return the emulated `prompt` if the server renders as many markers.
+
+        Otherwise return the server's rejection, or a stand-in for its prompt: the body
+        of `request` if it renders every marker, and an empty string if it does not.
+        """
+        token_count = await self._count_request_tokens(session, request)
+        if isinstance(token_count, Rejection):
+            if isinstance(prompt, Rejection):  # a 500 from both routes is not transient
+                return Rejection(token_count.message)
+            return token_count
+
+        # The padding goes inside each marker, so the tokens around it do not change.
+        body = json.encode(request).decode()
+        padding = _PADDING_WORD * _PADDING_TOKEN_COUNT
+        padded_body, marker_count = MARKER_PATTERN.subn(
+            lambda match: match[0].replace("mark", "mark" + padding), body
+        )
+        padded_request = json.decode(padded_body)
+        padded_count = await self._count_request_tokens(session, padded_request)
+        if isinstance(padded_count, Rejection):
+            return padded_count
+        rendered_count = round((padded_count - token_count) / _PADDING_TOKEN_COUNT)
+        if isinstance(prompt, str) and rendered_count == len(find_markers(prompt)):
+            return prompt
+        if not marker_count:
+            raise ProbeError("it accepts the request, but its prompt is not available")
+        return body if rendered_count >= marker_count else ""
+
+    async def _count_request_tokens(
+        self, session: ProbeSession, request: Json
+    ) -> int | Rejection:
+        count = await session.fetch_field(self.count_path, request, "input_tokens")
+        if not isinstance(count, int | Rejection):
+            raise ProbeError(f"the response of {self.count_path} has no input_tokens")
+        return count

@@ -30,16 +30,22 @@ _DETECTION_TIMEOUT_SECONDS = 1.9
 
 
 class DetectedServer(NamedTuple):
-    """A server, and the path below the upstream's root at which it is reached."""
+    """A server, and how probes address it if it is behind llama-swap.
+
+    Attributes:
+        path_prefix: The server's path below the upstream's root.
+        served_model: The server's own name for the model, if it is not the client's.
+    """
 
     server: InferenceServer
     path_prefix: str = ""
+    served_model: str = ""
 
     def bind_session(self, session: ProbeSession) -> ProbeSession:
-        """Return `session` with the server's own root URL."""
+        """Return `session` with the server's own root URL and model name."""
         if not self.path_prefix:
             return session
-        return _add_path_prefix(session, self.path_prefix)
+        return _bind_to_llama_swap(session, self.path_prefix, self.served_model)
 
 
 async def detect_server(session: ProbeSession) -> DetectedServer:
@@ -67,17 +73,26 @@ async def _detect_behind_llama_swap(session: ProbeSession) -> DetectedServer:
     if not all(segment.strip(".") for segment in segments):  # would leave /upstream/
         raise EndpointNotFoundError("the model name is not valid in a URL path")
     path_prefix = "/upstream/" + quote(session.model, safe="/:")
-    session = _add_path_prefix(session, path_prefix)
-    props_result = await session.send_unchecked("/props")
-    server = await _detect_by_rendering(session, props_result)
-    return DetectedServer(server, path_prefix)
+    model_session = _bind_to_llama_swap(session, path_prefix, "")
+    props_result, models_result = await session.sender.gather(
+        [model_session.send_unchecked(path) for path in ("/props", "/v1/models")]
+    )
+    # llama-swap does not apply `useModelName` to requests under /upstream/.
+    names = [entry["id"] for entry in get_field(models_result, "data") or ()]
+    served_model = names[0] if names and session.model not in names else ""
+    model_session = _bind_to_llama_swap(session, path_prefix, served_model)
+    server = await _detect_by_rendering(model_session, props_result)
+    return DetectedServer(server, path_prefix, served_model)
 
 
-def _add_path_prefix(session: ProbeSession, path_prefix: str) -> ProbeSession:
+def _bind_to_llama_swap(
+    session: ProbeSession, path_prefix: str, served_model: str
+) -> ProbeSession:
     # llama-swap may have to start the server again for any request.
     return replace(
         session,
         root_url=session.root_url + path_prefix,
+        model=served_model or session.model,
         timeout_seconds=MODEL_LOAD_TIMEOUT_SECONDS,
     )
 

@@ -3,28 +3,39 @@
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from ...conversion import CONVERTERS, Json
+from ...conversion import Json
 from ..probes import RenderResult
 from .base import InferenceServer
+from .emulation import ConverterEmulation
 from .session import ProbeSession, require_prompt
+
+
+class _KoboldCppEmulation(ConverterEmulation):
+    """Follows `transform_genparams` in `koboldcpp.py`."""
+
+    joins_texts = True
+
+    def get_reasoning(self, item: Json) -> str:
+        return ""
+
+    def continues_turn(self, turn: Json, field: str) -> bool:
+        return field == "tool_calls" and field in turn
 
 
 @dataclass(frozen=True)
 class KoboldCpp(InferenceServer):
-    """Serves one template under any model name. Other APIs are approximated."""
+    """Serves one template under any model name."""
 
     name = "KoboldCpp"
-
-    def convert_request(self, request: Json, api: str) -> Json:
-        # No `tools`: without --jinja, KoboldCpp would run the model to choose one.
-        messages, _ = CONVERTERS[api].to_chat(request)
-        return {"messages": messages}
+    emulation = _KoboldCppEmulation()
 
     async def render_payload(
         self, session: ProbeSession, payload: Json
     ) -> RenderResult:
-        path = "/api/extra/tokencount"
-        return require_prompt(await session.fetch_field(path, payload, "prompt"))
+        # No `tools`: without --jinja, KoboldCpp would run the model to choose one.
+        payload = {"messages": payload["messages"]}
+        prompt = await session.fetch_field("/api/extra/tokencount", payload, "prompt")
+        return require_prompt(prompt)
 
     async def fetch_fingerprint(self, session: ProbeSession) -> Hashable:
         return await self.hash_sample_prompts(session)

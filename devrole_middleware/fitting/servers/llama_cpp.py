@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass
+from typing import Any
 from urllib.parse import quote
 
 from ...conversion import Json
@@ -9,7 +10,7 @@ from ...policy import Policy
 from ..backend import ProbeError
 from ..probes import RenderResult
 from .base import InferenceServer
-from .llama_cpp_conversion import convert_messages_request, convert_responses_request
+from .emulation import ConverterEmulation
 from .session import ProbeSession, get_field, require_prompt
 
 _FINGERPRINT_FIELDS = (
@@ -19,37 +20,53 @@ _FINGERPRINT_FIELDS = (
     "modalities",
     "model_path",
 )
+_COUNT_PATHS = {
+    "messages": "/v1/messages/count_tokens",
+    "responses": "/v1/responses/input_tokens",  # older builds lack it
+}
+
+
+class _LlamaCppEmulation(ConverterEmulation):
+    """Follows `tools/server/server-chat.cpp`."""
+
+    puts_results_first = False
+
+    def append_item(self, messages: list[Json], item: Json) -> None:
+        if isinstance(item.get("content"), str):
+            item = item | {"content": [{"type": "text", "text": item["content"]}]}
+        super().append_item(messages, item)
+
+    def get_reasoning(self, item: Json) -> Any:
+        return item["content"][0]["text"]
 
 
 @dataclass(frozen=True)
 class LlamaCpp(InferenceServer):
     """Renders through `/apply-template`, which takes only the chat format.
 
-    `/v1/messages/count_tokens` is not used: a count does not show the order of texts.
-
     Attributes:
         has_props_endpoint: False if a reverse proxy hides `/props`.
     """
 
     name = "llama.cpp"
+    emulation = _LlamaCppEmulation()
     base_policy = Policy(stored=False, repairs={"billing-line", "item-types"})
     loads_on_demand = True
     supports_only_function_tools = True
 
     has_props_endpoint: bool = True
 
-    def convert_request(self, request: Json, api: str) -> Json:
-        if api == "messages":
-            return convert_messages_request(request)
-        if api == "responses":
-            return convert_responses_request(request)
-        return request
-
     async def render_payload(
         self, session: ProbeSession, payload: Json
     ) -> RenderResult:
         prompt = await session.fetch_field("/apply-template", payload, "prompt")
         return require_prompt(prompt)
+
+    async def fetch_configuration(self, session: ProbeSession) -> InferenceServer:
+        count_path = _COUNT_PATHS.get(session.api)
+        if count_path and await session.has_route(count_path):
+            return await self.verify_emulation(session, count_path)
+        return self
 
     async def fetch_fingerprint(self, session: ProbeSession) -> Hashable:
         if not self.has_props_endpoint:

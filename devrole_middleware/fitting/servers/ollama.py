@@ -11,15 +11,48 @@ from ...policy import Policy
 from ..backend import HTTPResponse
 from ..probes import Rejection, RenderResult
 from .base import InferenceServer
-from .ollama_conversion import convert_to_native_request
+from .emulation import ConverterEmulation
 from .session import EndpointNotFoundError, ProbeSession, get_field
 
+_PROMPT_FIELDS = (
+    *("messages", "tools", "truncate"),
+    *("think", "reasoning", "reasoning_effort"),
+)
 _CLOUD_SUFFIXES = (":cloud", "-cloud")
+
+
+class _OllamaEmulation(ConverterEmulation):
+    """Follows `openai/responses.go` and `anthropic/anthropic.go`."""
+
+    reasoning_field = "reasoning"
+    joins_texts = True
+
+    def convert_request(self, request: Json, api: str) -> Json:
+        payload = super().convert_request(request, api)
+        if api == "messages":  # it ignores empty turns, and levels that do not apply
+            payload.pop("reasoning_effort", None)
+            payload["messages"] = [
+                message
+                for message in payload["messages"]
+                if message["content"] or message.keys() != {"role", "content"}
+            ]
+        return payload
+
+    def append_item(self, messages: list[Json], item: Json) -> None:
+        super().append_item(messages, {"call_id": ""} | item)
+
+    def get_reasoning(self, item: Json) -> str:
+        return ""  # which field Ollama reads depends on its version
+
+    def continues_turn(self, turn: Json, field: str) -> bool:
+        return field == "tool_calls"
 
 
 @dataclass(frozen=True)
 class Ollama(InferenceServer):
-    """Renders through `/api/chat`, the only route that can turn truncation off.
+    """Renders through `/api/chat` or `/v1/chat/completions`.
+
+    Its `/v1/messages/count_tokens` is an estimate that runs no template.
 
     Attributes:
         context_length: The model's context in tokens, for a request that sets no
@@ -27,24 +60,29 @@ class Ollama(InferenceServer):
     """
 
     name = "Ollama"
+    emulation = _OllamaEmulation()
     base_policy = Policy(stored=False, repairs={"billing-line"})
     loads_on_demand = True
-    supports_only_function_tools = True
     drops_old_turns = True
 
     context_length: int = 0
 
-    def convert_request(self, request: Json, api: str) -> Json:
-        return convert_to_native_request(request, api) | {"truncate": False}
-
     async def render_payload(
         self, session: ProbeSession, payload: Json
     ) -> RenderResult:
-        load_options = json.decode(session.credentials.load_options)
-        payload = payload | load_options | {"stream": False, "_debug_render_only": True}
+        payload = {name: payload[name] for name in _PROMPT_FIELDS if name in payload}
         # A server that ignores `_debug_render_only` generates one token.
-        payload["options"] = load_options.get("options", {}) | {"num_predict": 1}
-        debug_info = await session.fetch_field("/api/chat", payload, "_debug_info")
+        payload |= {"stream": False, "_debug_render_only": True}
+        if session.api == "ollama":
+            path = "/api/chat"
+            load_options = json.decode(session.credentials.load_options)
+            options = load_options.get("options", {}) | {"num_predict": 1}
+            payload = {"truncate": False} | payload | load_options
+            payload["options"] = options
+        else:
+            path = "/v1/chat/completions"
+            payload["max_tokens"] = 1
+        debug_info = await session.fetch_field(path, payload, "_debug_info")
         if isinstance(debug_info, Rejection):
             return debug_info
         if not isinstance(debug_info, dict):

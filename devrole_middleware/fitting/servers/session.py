@@ -74,6 +74,12 @@ class ProbeSession:
         """Return a 200 or a possible rejection. Raise ProbeError for anything else."""
         return check_response(await self.send_unchecked(path, payload))
 
+    async def has_route(self, path: str) -> bool:
+        """Return whether `path` rejects an empty body, which costs no render."""
+        result = await self.send_unchecked(path, {})
+        raise_if_transient(result)
+        return isinstance(result, HTTPResponse) and result.status in _REJECTION_STATUSES
+
     async def fetch_field(
         self, path: str, payload: Json | None, *field_path: str
     ) -> Any:
@@ -106,7 +112,7 @@ def check_response(result: HTTPResult) -> HTTPResponse:
 
 def raise_if_transient(result: HTTPResult) -> None:
     """Raise ProbeError unless `result` shows whether its route is available."""
-    if not isinstance(result, HTTPResponse) or result.status in (429, 503, 504):
+    if not isinstance(result, HTTPResponse) or result.status in (429, 502, 503, 504):
         check_response(result)
 
 

@@ -1,14 +1,15 @@
 """vLLM and SGLang, which render to token ids."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import ClassVar
 
 from ...conversion import Json
 from ...core.dialects import DIALECTS
 from ..backend import HTTPResult, ProbeError
 from ..probes import Rejection, RenderResult, build_probe_request
 from .base import InferenceServer
-from .blocks import list_input_items
+from .emulation import ConverterEmulation, join_texts
 from .session import (
     EndpointNotFoundError,
     ProbeSession,
@@ -17,15 +18,75 @@ from .session import (
     raise_if_transient,
     require_prompt,
 )
-from .vllm_conversion import (
-    convert_harmony_request,
-    convert_messages_request,
-    convert_responses_request,
-    lift_system_messages,
-    normalize_chat_request,
-)
 
+_COUNT_PATH = "/v1/messages/count_tokens"
 _HARMONY_PREFIX = "<|start|>system<|message|>"
+
+
+class _VllmEmulation(ConverterEmulation):
+    """Follows `entrypoints/anthropic/serving.py` and `openai/responses/utils.py`.
+
+    Responses has no token-count route, so its validation is emulated too.
+    """
+
+    reasoning_field = "reasoning"
+    converts_custom_calls = True
+
+    def convert_request(self, request: Json, api: str) -> Json:
+        if api != "chat":
+            return super().convert_request(request, api)
+        # The chat route renames this field, but `/tokenize` does not.
+        messages = [dict(message) for message in request["messages"]]
+        for message in messages:
+            if reasoning := message.get("reasoning_content"):
+                message.setdefault("reasoning", reasoning)
+        return request | {"messages": messages}
+
+    def append_item(self, messages: list[Json], item: Json) -> None:
+        if item.get("encrypted_content"):
+            raise ValueError("vLLM rejects encrypted_content")
+        if "role" in item and item["content"] is None:
+            raise ValueError("vLLM rejects null content")
+        if item.get("role") == "assistant" and isinstance(item["content"], list):
+            item = item | {"content": self.select_assistant_parts(item["content"])}
+        super().append_item(messages, item)
+
+    def select_assistant_parts(self, parts: list[Json]) -> list[Json]:
+        return parts[:1]
+
+    def continues_turn(self, turn: Json, field: str) -> bool:
+        return field == "tool_calls" or field not in turn
+
+
+class _HarmonyEmulation(_VllmEmulation):
+    """Follows `responses/harmony.py`, vLLM's Responses converter for gpt-oss."""
+
+    joins_texts = True
+    converts_custom_calls = False
+
+    def append_item(self, messages: list[Json], item: Json) -> None:
+        if not isinstance(item.get("output", ""), str):
+            raise TypeError("vLLM requires output to be a string")
+        super().append_item(messages, item | {"encrypted_content": None})
+
+    def select_assistant_parts(self, parts: list[Json]) -> list[Json]:
+        return parts
+
+    def continues_turn(self, turn: Json, field: str) -> bool:
+        return False
+
+
+class _SglangEmulation(ConverterEmulation):
+    """Follows `anthropic/serving.py` and `openai/serving_responses.py`."""
+
+    converts_custom_calls = True
+
+    def append_item(self, messages: list[Json], item: Json) -> None:
+        if item.get("role") == "developer":
+            item = item | {"role": "system"}
+        if isinstance(item.get("output"), list):
+            item = item | {"output": join_texts(item["output"])}
+        super().append_item(messages, item)
 
 
 @dataclass(frozen=True)
@@ -36,30 +97,25 @@ class Vllm(InferenceServer):
 
     Attributes:
         has_render_route: The session's API has a `/render` route.
-        lifts_system_messages: Without that route: the converter moves every late
-            system message to the top.
+        hoists_system_messages: Without that route: the converter does not keep a late
+            system message in place.
         uses_harmony: Without that route: the API is Responses and the model is gpt-oss.
     """
 
     name = "vLLM"
+    emulation: ClassVar[ConverterEmulation] = _VllmEmulation()
 
     has_render_route: bool = False
-    lifts_system_messages: bool = False
+    hoists_system_messages: bool = False
     uses_harmony: bool = False
 
     def convert_request(self, request: Json, api: str) -> Json:
         if self.has_render_route:
             return request
-        if api not in ("messages", "responses"):
-            return normalize_chat_request(request)
-        if self.uses_harmony:
-            return convert_harmony_request(request)
-        if api == "messages":
-            payload = convert_messages_request(request)
-        else:
-            payload = convert_responses_request(request)
-        if self.lifts_system_messages:
-            payload["messages"] = lift_system_messages(payload["messages"])
+        emulation = _HarmonyEmulation() if self.uses_harmony else self.emulation
+        payload = emulation.convert_request(request, api)
+        if self.hoists_system_messages:
+            payload["messages"] = _hoist_system_messages(payload["messages"])
         return payload
 
     async def render_payload(
@@ -76,8 +132,8 @@ class Vllm(InferenceServer):
         if check_response(response).status != 200:
             raise ProbeError("/detokenize rejected the server's own tokens")
         # vLLM's field name, then SGLang's.
-        prompt = get_field(response, "prompt") or get_field(response, "text")
-        return require_prompt(prompt)
+        text = get_field(response, "prompt") or get_field(response, "text")
+        return require_prompt(text)
 
     async def fetch_fingerprint(self, session: ProbeSession) -> Hashable:
         return session.model, await Vllm().hash_sample_prompts(session)
@@ -90,11 +146,36 @@ class Vllm(InferenceServer):
         if get_field(result, "token_ids"):
             return Vllm(has_render_route=True)
         if session.api == "messages":
-            return Vllm(lifts_system_messages=await detect_lifting(session))
+            return await Vllm().configure_hoisting(session)
         if session.api == "responses":
             prompt = await Vllm().render_payload(session, build_probe_request("U"))
             return Vllm(uses_harmony=_HARMONY_PREFIX in prompt)
         return Vllm()
+
+    async def configure_hoisting(self, session: ProbeSession) -> Vllm:
+        """Return a copy with `hoists_system_messages`, and on Messages `count_path`.
+
+        The server decides whether to hoist by a test of its own, which fails on many
+        templates that can render a late system message. A count shows the outcome.
+        """
+        request = build_probe_request("SUASU", "messages")
+        payload = self.emulation.convert_request(request, "messages")
+        count_result, tokenize_result = await session.sender.gather(
+            [
+                session.send_unchecked(_COUNT_PATH, request),
+                session.send_unchecked("/tokenize", payload),
+            ]
+        )
+        raise_if_transient(count_result)
+        tokens = get_field(check_response(tokenize_result), "tokens") or ()
+        token_count = get_field(count_result, "input_tokens")
+        if token_count is None:
+            # `/tokenize` needs no API key but `/v1` does, so the key may be the cause.
+            await session.send_request("/v1/models")
+        server = replace(self, hoists_system_messages=token_count != len(tokens))
+        if session.api == "messages" and await session.has_route(_COUNT_PATH):
+            return await server.verify_emulation(session, _COUNT_PATH)
+        return server
 
 
 @dataclass(frozen=True)
@@ -102,22 +183,16 @@ class Sglang(Vllm):
     """Serves one template under any model name, and has no `/render` routes."""
 
     name = "SGLang"
-
-    def convert_request(self, request: Json, api: str) -> Json:
-        if api == "responses":  # its converter renames developer items first
-            items = [
-                item | {"role": "system"} if item.get("role") == "developer" else item
-                for item in list_input_items(request)
-            ]
-            request = request | {"input": items, "instructions": None}
-        return super().convert_request(request, api)
+    emulation = _SglangEmulation()
 
     async def fetch_fingerprint(self, session: ProbeSession) -> Hashable:
         return await self.hash_sample_prompts(session)
 
     async def fetch_configuration(self, session: ProbeSession) -> InferenceServer:
-        lifts = session.api != "chat" and await detect_lifting(session)
-        return Sglang(lifts_system_messages=lifts)
+        if session.api == "chat":
+            return Sglang()
+        # One test of the template decides hoisting for Messages and for Responses.
+        return await Sglang().configure_hoisting(session)
 
 
 async def detokenize_tokens(session: ProbeSession, tokens: object) -> HTTPResult:
@@ -127,27 +202,20 @@ async def detokenize_tokens(session: ProbeSession, tokens: object) -> HTTPResult
     return await session.send_unchecked("/detokenize", payload)
 
 
-async def detect_lifting(session: ProbeSession) -> bool:
-    """Return False only if the Messages route keeps a late system message in place.
-
-    The server decides by a test of its own, which fails on many templates that can
-    render such a message. The token count of the route shows the outcome.
-    """
-    request = build_probe_request("SUASU", "messages")
-    count_result, tokenize_result = await session.sender.gather(
-        [
-            session.send_unchecked("/v1/messages/count_tokens", request),
-            session.send_unchecked("/tokenize", convert_messages_request(request)),
-        ]
-    )
-    raise_if_transient(count_result)
-    check_response(tokenize_result)
-    tokens = get_field(tokenize_result, "tokens")
-    token_count = get_field(count_result, "input_tokens")
-    if token_count is None:
-        # `/tokenize` needs no API key but `/v1` does, so the key may be the cause.
-        await session.send_request("/v1/models")
-    return not (isinstance(tokens, list) and token_count == len(tokens))
+def _hoist_system_messages(messages: list[Json]) -> list[Json]:
+    """Join the system messages, with no separator, ahead of the other messages."""
+    system_prompt = ""
+    turns = []
+    for message in messages:
+        if message["role"] != "system":
+            turns.append(message)
+        elif isinstance(message["content"], str):
+            system_prompt += message["content"]
+        else:
+            system_prompt += join_texts(message["content"])
+    if not system_prompt:
+        return turns
+    return [{"role": "system", "content": system_prompt}, *turns]
 
 
 def _get_render_path(api: str) -> str:

@@ -4,7 +4,14 @@ import pytest
 
 from devrole_middleware.fitting.backend import HTTPResponse
 
-from ...support.resolver import GEMMA, UNFITTED, ResolverHarness, summarize_policy
+from ...support.fake_inference_server import CHAT_PATH, COUNT_PATH, FakeInferenceServer
+from ...support.resolver import (
+    GEMMA,
+    QWEN3,
+    UNFITTED,
+    ResolverHarness,
+    summarize_policy,
+)
 
 
 def list_paths(harness):
@@ -18,7 +25,6 @@ def list_paths(harness):
         ("llama-swap", "llama.cpp"),
         ("ollama", "Ollama"),
         ("vllm", "vLLM"),
-        ("sglang", "SGLang"),
         ("koboldcpp", "KoboldCpp"),
     ],
 )
@@ -27,8 +33,9 @@ def test_server_is_detected_without_generation(kind, server_name):
     resolution = harness.resolve_policy("org/m")
     assert resolution.server.name == server_name
     assert summarize_policy(resolution) == GEMMA
-    assert "/v1/chat/completions" not in list_paths(harness)
-    assert ("/api/chat" in list_paths(harness)) == (kind == "ollama")
+    for request in harness.server.received_requests:
+        if request.path == CHAT_PATH:
+            assert (kind, request.body["_debug_render_only"]) == ("ollama", True)
 
 
 def test_llama_cpp_is_detected_behind_a_proxy_that_hides_props():
@@ -75,7 +82,7 @@ def test_ollama_cloud_model_is_not_probed(model):
         request.path == "/api/tags" and HTTPResponse(200, tags)
     )
     assert harness.resolve_policy(model).server is None
-    assert "/api/chat" not in list_paths(harness)
+    assert CHAT_PATH not in list_paths(harness)
 
 
 def test_koboldcpp_probes_define_no_tools():
@@ -84,22 +91,73 @@ def test_koboldcpp_probes_define_no_tools():
     assert not any("tools" in each.body for each in harness.server.received_requests)
 
 
+def test_koboldcpp_merges_adjacent_responses_calls():
+    harness = ResolverHarness("koboldcpp", {None: "gptoss"})
+    assert "parallel-calls" in harness.resolve_policy(api="responses").policy.repairs
+
+
+def test_llama_swap_probes_use_the_name_that_the_server_has_for_the_model():
+    harness = ResolverHarness("llama-swap", {"alias": None})
+    harness.server.swapped_server = FakeInferenceServer("vllm", {"org/m": "gemma"})
+    assert summarize_policy(harness.resolve_policy("alias")) == GEMMA
+
+
 @pytest.mark.parametrize(
-    ("kind", "api", "is_affected"),
-    [
-        ("vllm", "chat", False),
-        ("vllm", "responses", False),
-        ("vllm", "messages", True),
-        ("sglang", "responses", True),
-        ("sglang", "messages", True),
-    ],
+    ("api", "expected"),
+    [("chat", "rename"), ("responses", "rename"), ("messages", "hoist")],
 )
-def test_notes_are_used_only_where_the_converter_lifts(kind, api, is_affected):
-    for lifts_system_messages in (False, True):
-        harness = ResolverHarness(kind, {"m": "llama3"})
-        harness.server.lifts_system_messages = lifts_system_messages
-        uses_notes = harness.resolve_policy(api=api).policy.placement == "hoist"
-        assert uses_notes == (is_affected and lifts_system_messages)
+def test_notes_are_used_only_where_vllm_hoists(api, expected):
+    def hoist_system_messages(messages):
+        texts = [m["content"] for m in messages if m["role"] == "system"]
+        turns = [m for m in messages if m["role"] != "system"]
+        return [{"role": "system", "content": "".join(texts)}, *turns]
+
+    harness = ResolverHarness("vllm", {"m": "llama3"})
+    assert harness.resolve_policy(api=api).policy.placement == "rename"
+    harness = ResolverHarness("vllm", {"m": "llama3"})
+    harness.server.convert_messages = hoist_system_messages
+    assert harness.resolve_policy(api=api).policy.placement == expected
+
+
+@pytest.mark.parametrize(("kind", "expected"), [("llama.cpp", True), ("vllm", False)])
+def test_text_is_split_from_results_only_where_it_would_precede_them(kind, expected):
+    policy = ResolverHarness(kind, {"m": "qwen3"}).resolve_policy(api="messages").policy
+    assert ("mixed-results" in policy.repairs) == expected
+
+
+@pytest.mark.parametrize("kind", ["llama.cpp", "vllm"])
+def test_count_route_decides_which_effort_levels_are_rejected(kind):
+    harness = ResolverHarness(kind, {"m": "qwen3"})
+
+    def reject_effort(request):
+        effort_level = request.body.get("output_config", {}).get("effort", "low")
+        is_rejected = effort_level not in ("low", "medium")
+        if request.path != COUNT_PATH:  # the emulation gets the opposite answer
+            is_rejected = request.body.get("reasoning_effort") == "low"
+        return is_rejected and HTTPResponse(400, b"{}")
+
+    harness.server.intercept = reject_effort
+    policy = harness.resolve_policy(api="messages").policy
+    assert policy.effort_levels == {"low", "medium"}
+
+
+def test_count_route_reveals_a_text_that_only_the_real_converter_drops():
+    harness = ResolverHarness("llama.cpp", {"m": "qwen3"})
+    harness.server.convert_messages = lambda messages: [
+        message | {"content": ""} if "tool_calls" in message else message
+        for message in messages
+    ]
+    assert "call-text" in harness.resolve_policy(api="messages").policy.repairs
+
+
+def test_rejection_that_only_the_emulation_gets_changes_nothing():
+    harness = ResolverHarness("llama.cpp", {"m": "qwen3"})
+    harness.server.intercept = lambda request: (
+        request.path == "/apply-template"
+        and any(message["role"] == "system" for message in request.body["messages"])
+        and HTTPResponse(400, b"{}")
+    )
+    assert summarize_policy(harness.resolve_policy(api="messages")) == QWEN3
 
 
 def test_vllm_with_disabled_render_routes_is_probed_through_tokenize():
@@ -111,7 +169,7 @@ def test_vllm_with_disabled_render_routes_is_probed_through_tokenize():
 
 
 @pytest.mark.parametrize("status", [302, 401, 403, 404])
-def test_vllm_key_failure_is_not_cached_as_lifting(status):
+def test_vllm_key_failure_is_not_cached_as_hoisting(status):
     harness = ResolverHarness("vllm", {"m": "llama3"})
     harness.server.intercept = lambda request: (
         request.path.startswith("/v1/")

@@ -132,7 +132,7 @@ def test_renderer_passes_none_for_no_tools():
             "hoist",
             "no policy fits .* drops",
         ),
-        (QWEN, "rename", "given system / system / user under 'rename', it raises 'Sys"),
+        (QWEN, "rename", "assistant / system / user under 'rename', it raises 'Sys"),
     ],
 )
 def test_error_names_the_cause(source, placement, message):
