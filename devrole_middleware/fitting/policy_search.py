@@ -3,34 +3,28 @@
 The caller supplies the function that renders request bodies, so one search
 serves Jinja templates, render endpoints and token counts.
 
-A full search has two phases:
+A search has two phases:
 
 1. Probes with no instructions select the repairs. A repair is enabled only if one of
    its probes fails without it and passes with it.
 2. Probes with instructions are rendered under each placement, least invasive first,
    until one passes them all.
 
-A search on given requests starts from the strictest policy and removes each change
-that they do not need, so it has a verified policy after the fewest renders.
-
 A change is the name of a repair, or of the field `placement`, `system_role` or
 `alternate`.
 """
 
 import re
-from collections.abc import Iterable, Iterator, Sequence, Set
+from collections.abc import Iterable, Iterator, Set
 from copy import replace
 from enum import StrEnum
 from itertools import compress, zip_longest
 from typing import NamedTuple
 
-from msgspec import json
-
-from ..conversion import CONVERTERS, Json
+from ..conversion import CONVERTERS
 from ..core.dialects import DIALECTS
 from ..core.repairs import LOSSY_REPAIR_NAMES
-from ..core.repairs.reasoning_effort import sort_by_distance
-from ..policy import EFFORT_LEVELS, REPAIR_NAMES, Placement, Policy
+from ..policy import REPAIR_NAMES, Placement, Policy
 from .probe_runner import ProbeRunner, RenderRequests
 from .probes import (
     INSTRUCTION_CODES,
@@ -38,7 +32,6 @@ from .probes import (
     Rejection,
     build_probe,
     describe_roles,
-    rewrite_body,
 )
 from .repair_probes import REPAIR_PROBES
 
@@ -84,7 +77,6 @@ async def search_policy(
     base_policy: Policy,
     api: str = "chat",
     *,
-    requests: Sequence[Json] | None = None,
     allow_lossy: bool = True,
     fixed_fields: Set[str] = frozenset(),
     supports_developer_role: bool | None = None,
@@ -94,11 +86,7 @@ async def search_policy(
 
     Args:
         render: Gets batches of bodies for `api`, less `model`, and no body twice.
-        base_policy: The preferred placement, and what the backend always needs. With
-            `requests`, the current policy, which the result is never weaker than.
-        requests: Bodies with markers that replace the built-in probes. Each batch
-            then has one body. A caller that has spent its budget may answer every
-            body with a rejection, and gets the last verified policy.
+        base_policy: The preferred placement, and what the backend always needs.
         allow_lossy: Repairs that discard content may be enabled.
         fixed_fields: The fields of `base_policy` that the operator set.
         supports_developer_role: None to infer it from the prompts.
@@ -106,69 +94,6 @@ async def search_policy(
     """
     changes = list_changes(allow_lossy=allow_lossy, fixed_fields=fixed_fields)
     runner = ProbeRunner(render, api, has_prompts=has_prompts)
-    if requests is not None:
-        return await _search_by_elimination(runner, base_policy, changes, requests)
-    return await _search_all_probes(
-        runner, base_policy, changes, supports_developer_role
-    )
-
-
-def list_strictest_policies(
-    base_policy: Policy, *, allow_lossy: bool, fixed_fields: Set[str] = frozenset()
-) -> list[Policy]:
-    """List policies that between them make every change that a search could make."""
-    changes = list_changes(allow_lossy=allow_lossy, fixed_fields=fixed_fields)
-    return [apply_changes(base_policy, names) for names in list_change_sets(changes)]
-
-
-def list_changes(*, allow_lossy: bool, fixed_fields: Set[str]) -> list[str]:
-    """List the changes that a search may make, the most invasive first."""
-    fields = ("system_role", "alternate", "placement")
-    changes = [name for name in fields if name not in fixed_fields]
-    if "repairs" in fixed_fields:
-        return changes
-    for name in reversed(REPAIR_NAMES):
-        if name in LOSSY_REPAIR_NAMES and not allow_lossy:
-            continue
-        if name != "reasoning-effort" or "effort_levels" not in fixed_fields:
-            changes.append(name)
-    # Token counts do not show that its blank turns make a template repeat the tools.
-    changes.sort(key=lambda name: name not in (*fields, "call-text"))
-    return changes
-
-
-def list_change_sets(changes: list[str]) -> list[list[str]]:
-    """List the largest compatible subsets of `changes`, the most portable first."""
-    return [
-        [name for name in changes if name not in _REASONING_CHANGES or name in variant]
-        for variant in _REASONING_VARIANTS
-    ]
-
-
-def apply_changes(policy: Policy, changes: Iterable[str]) -> Policy:
-    """Return `policy` with `changes`. `reasoning-effort` leaves no accepted level."""
-    changes = set(changes)
-    placement = policy.placement
-    if "placement" in changes and placement in ("off", "keep", "rename"):
-        placement = "hoist"
-    elif changes and placement == "off":
-        placement = "keep"
-    return replace(
-        policy,
-        placement=placement,
-        system_role=policy.system_role and "system_role" not in changes,
-        alternate=policy.alternate or "alternate" in changes,
-        repairs={*policy.repairs, *(name for name in REPAIR_NAMES if name in changes)},
-        effort_levels=set() if "reasoning-effort" in changes else policy.effort_levels,
-    )
-
-
-async def _search_all_probes(
-    runner: ProbeRunner,
-    base_policy: Policy,
-    changes: list[str],
-    supports_developer_role: bool | None,
-) -> ProbeResult:
     policy = replace(base_policy, placement="rename")
     await runner.measure_tool_loop(policy)
     errors = await runner.find_sequence_errors(["U", "UCT", "UCTAU"], policy)
@@ -220,6 +145,48 @@ async def _search_all_probes(
     placement = base_policy.placement
     error = f"given {describe_roles(role_sequence)} under {placement!r}, it {error}"
     return ProbeResult(replace(policy, placement=placement), error, limitations)
+
+
+def list_changes(*, allow_lossy: bool, fixed_fields: Set[str]) -> list[str]:
+    """List the changes that a search may make, the most invasive first."""
+    fields = ("system_role", "alternate", "placement")
+    changes = [name for name in fields if name not in fixed_fields]
+    if "repairs" in fixed_fields:
+        return changes
+    for name in reversed(REPAIR_NAMES):
+        if name in LOSSY_REPAIR_NAMES and not allow_lossy:
+            continue
+        if name != "reasoning-effort" or "effort_levels" not in fixed_fields:
+            changes.append(name)
+    # Token counts do not show that its blank turns make a template repeat the tools.
+    changes.sort(key=lambda name: name not in (*fields, "call-text"))
+    return changes
+
+
+def list_change_sets(changes: list[str]) -> list[list[str]]:
+    """List the largest compatible subsets of `changes`, the most portable first."""
+    return [
+        [name for name in changes if name not in _REASONING_CHANGES or name in variant]
+        for variant in _REASONING_VARIANTS
+    ]
+
+
+def apply_changes(policy: Policy, changes: Iterable[str]) -> Policy:
+    """Return `policy` with `changes`. `reasoning-effort` leaves no accepted level."""
+    changes = set(changes)
+    placement = policy.placement
+    if "placement" in changes and placement in ("off", "keep", "rename"):
+        placement = "hoist"
+    elif changes and placement == "off":
+        placement = "keep"
+    return replace(
+        policy,
+        placement=placement,
+        system_role=policy.system_role and "system_role" not in changes,
+        alternate=policy.alternate or "alternate" in changes,
+        repairs={*policy.repairs, *(name for name in REPAIR_NAMES if name in changes)},
+        effort_levels=set() if "reasoning-effort" in changes else policy.effort_levels,
+    )
 
 
 def _get_repair_probes(
@@ -360,46 +327,3 @@ async def _detect_developer_role(runner: ProbeRunner) -> bool:
         ):
             return False
     return True
-
-
-async def _search_by_elimination(
-    runner: ProbeRunner,
-    base_policy: Policy,
-    changes: list[str],
-    requests: Sequence[Json],
-) -> ProbeResult:
-    async def find_first_error(policy: Policy) -> str:
-        for request in requests:
-            body = rewrite_body(json.encode(request), runner.api, policy)
-            [error] = await runner.find_body_errors([body])
-            if error:
-                return error
-        return ""
-
-    if not await find_first_error(base_policy):
-        return ProbeResult(base_policy)
-    for change_set in list_change_sets(changes):
-        error = await find_first_error(apply_changes(base_policy, change_set))
-        if not error:
-            break
-    else:
-        return ProbeResult(base_policy, f"under the strictest policy, it {error}")
-
-    for change in change_set.copy():
-        other_changes = [name for name in change_set if name != change]
-        if not await find_first_error(apply_changes(base_policy, other_changes)):
-            change_set = other_changes
-    policy = apply_changes(base_policy, change_set)
-
-    # That repair now removes the level. Prefer the nearest one that is accepted.
-    converter = CONVERTERS[runner.api]
-    rejected_level = next(filter(None, map(converter.get_effort_level, requests)), "")
-    if "reasoning-effort" in change_set and rejected_level in EFFORT_LEVELS:
-        levels = set(base_policy.effort_levels or converter.effort_levels)
-        levels.discard(rejected_level)
-        for level in sort_by_distance(levels, rejected_level):
-            candidate = replace(policy, effort_levels=levels)
-            if not await find_first_error(candidate):
-                return ProbeResult(candidate)
-            levels.remove(level)
-    return ProbeResult(policy)

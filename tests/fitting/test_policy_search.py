@@ -9,13 +9,11 @@ from devrole_middleware.conversion import CONVERTERS
 from devrole_middleware.fitting.blocking import run_blocking
 from devrole_middleware.fitting.policy_search import (
     Limitation,
-    list_strictest_policies,
     search_policy,
 )
 from devrole_middleware.fitting.probe_runner import make_batch_renderer
 from devrole_middleware.fitting.probes import (
     Rejection,
-    build_probe_request,
     find_markers,
 )
 
@@ -111,54 +109,3 @@ def test_fixed_fields_are_not_changed():
     result = search_template("mistral_nemo", fixed_fields={"repairs", "system_role"})
     assert (result.policy.repairs, result.policy.system_role) == (set(), True)
     assert "drops" in result.error
-
-
-@pytest.mark.parametrize(
-    ("name", "role_sequence", "expected"),
-    [
-        ("qwen3_8", "SUAU", Policy("rename")),
-        ("qwen3_8", "UDU", Policy("hoist")),
-        ("qwen3_8", "CT", Policy("rename", repairs={"user-first"})),
-        ("llama3_1", "UPTT", Policy("rename", repairs={"parallel-calls"})),
-        ("gemma3", "UU", Policy("rename", alternate=True)),
-    ],
-)
-def test_given_request_gets_only_the_changes_it_needs(name, role_sequence, expected):
-    requests = [build_probe_request(role_sequence)]
-    result = search_template(name, base_policy=Policy("rename"), requests=requests)
-    assert (result.policy, result.error) == (expected, "")
-
-
-def test_unrepairable_request_returns_base_policy_and_error():
-    backend = ScriptedBackend(lambda text: True)
-    result = backend.find_policy(requests=[build_probe_request("U")])
-    assert (result.policy, len(backend.bodies)) == (Policy(), 1)
-    assert "raises 'No.'" in result.error
-
-
-def test_given_request_gets_nearest_accepted_effort_level():
-    backend = ScriptedBackend(lambda text: 'high"' in text)
-    request = build_probe_request("U") | {"reasoning_effort": "high"}
-    policy = backend.find_policy(requests=[request]).policy
-    assert policy.effort_levels == {"none", "minimal", "low", "medium", "max"}
-    assert len(backend.bodies) == 4
-
-
-@pytest.mark.parametrize(
-    ("field", "expected"),
-    [("reasoning", "reasoning-fields"), ("reasoning_content", "reasoning-rename")],
-)
-def test_given_request_finds_reasoning_field_in_both_directions(field, expected):
-    request = build_probe_request("UAU")
-    request["messages"][1][field] = "Hm."
-    backend = ScriptedBackend(lambda text: f'"{field}"' in text)
-    result = backend.find_policy(requests=[request], allow_lossy=False)
-    assert result.policy.repairs == {expected}
-
-
-def test_strictest_policies_respect_fixed_fields_and_exclude_lossy_repairs():
-    policies = list_strictest_policies(
-        Policy("rename"), allow_lossy=False, fixed_fields={"placement"}
-    )
-    assert {policy.placement for policy in policies} == {"rename"}
-    assert all("unsupported-images" not in policy.repairs for policy in policies)
