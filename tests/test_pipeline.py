@@ -130,7 +130,7 @@ def create_ollama_server(context_length, *, truncates):
         if request.path == "/api/ps":
             models = [{"name": "m:latest", "context_length": context_length}]
             return HTTPResponse(200, encode_json({"models": models}))
-        if request.path == "/api/chat" and request.body.get("truncate") is not False:
+        if request.body.get("truncate"):
             server.overflow_checks.append(request)
             prompt = json.dumps(request.body["messages"][2 * truncates :])
             content = {"_debug_info": {"rendered_template": prompt}}

@@ -78,7 +78,6 @@ async def search_policy(
     api: str = "chat",
     *,
     allow_lossy: bool = True,
-    fixed_fields: Set[str] = frozenset(),
     supports_developer_role: bool | None = None,
     has_prompts: bool = True,
 ) -> ProbeResult:
@@ -88,11 +87,12 @@ async def search_policy(
         render: Gets batches of bodies for `api`, less `model`, and no body twice.
         base_policy: The preferred placement, and what the backend always needs.
         allow_lossy: Repairs that discard content may be enabled.
-        fixed_fields: The fields of `base_policy` that the operator set.
         supports_developer_role: None to infer it from the prompts.
         has_prompts: False if the caller answers with only the markers that it found.
     """
-    changes = list_changes(allow_lossy=allow_lossy, fixed_fields=fixed_fields)
+    changes = list_changes(allow_lossy=allow_lossy, fixed_fields=frozenset())
+    if not has_prompts:  # only a prompt shows whether it makes the tools repeat
+        changes.remove("call-text")
     runner = ProbeRunner(render, api, has_prompts=has_prompts)
     policy = replace(base_policy, placement="rename")
     await runner.measure_tool_loop(policy)
@@ -115,8 +115,7 @@ async def search_policy(
     for names in (lossless_changes, lossy_changes):
         turn_probes = _get_repair_probes(runner, names, has_system=False)
         policy = await _select_changes(runner, turn_probes, policy)
-    if "reasoning-effort" in changes:
-        policy = await _select_effort_levels(runner, policy)
+    policy = await _select_effort_levels(runner, policy)
     limitations = _list_limitations(runner, policy)
 
     # A server that always needs repairs renames `developer` itself, or drops it.
@@ -129,7 +128,6 @@ async def search_policy(
         policy,
         base_policy.placement,
         supports_developer_role=supports_developer_role,
-        may_drop_system_role="system_role" in changes,
     ):
         for role_sequences in _SCREENING_GROUPS:
             errors = await runner.find_sequence_errors(role_sequences, candidate)
@@ -291,7 +289,6 @@ def _generate_candidate_policies(
     preferred_placement: Placement,
     *,
     supports_developer_role: bool,
-    may_drop_system_role: bool,
 ) -> Iterator[Policy]:
     """Yield `policy` with each placement, from the least invasive to the most."""
     if preferred_placement in ("off", "keep"):
@@ -304,8 +301,7 @@ def _generate_candidate_policies(
         yield replace(policy, placement="hoist-only")
     if preferred_placement in ("hoist", "inline", "hoist-all"):
         yield replace(policy, placement=preferred_placement)
-        if may_drop_system_role:
-            yield replace(policy, placement=preferred_placement, system_role=False)
+        yield replace(policy, placement=preferred_placement, system_role=False)
 
 
 async def _detect_developer_role(runner: ProbeRunner) -> bool:

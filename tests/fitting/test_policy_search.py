@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from devrole_middleware import Policy
+from devrole_middleware import Policy, rewrite
 from devrole_middleware.conversion import CONVERTERS
 from devrole_middleware.fitting.blocking import run_blocking
 from devrole_middleware.fitting.policy_search import (
@@ -16,7 +16,9 @@ from devrole_middleware.fitting.probes import (
     Rejection,
     find_markers,
 )
+from devrole_middleware.policy import EFFORT_LEVELS
 
+from ..support.agent_loops import LOOP_CASES, build_loop_request, check_loop_prompt
 from ..support.conversations import APIS
 from ..support.processes import TEMPLATES
 from ..support.templates import load_renderer
@@ -105,7 +107,26 @@ def test_calls_that_need_reasoning_are_not_a_limitation():
     assert (result.policy.repairs, result.limitations) == ({"missing-reasoning"}, set())
 
 
-def test_fixed_fields_are_not_changed():
-    result = search_template("mistral_nemo", fixed_fields={"repairs", "system_role"})
-    assert (result.policy.repairs, result.policy.system_role) == (set(), True)
-    assert "drops" in result.error
+@pytest.mark.parametrize("api", APIS)
+@pytest.mark.parametrize(("name", "feature"), LOOP_CASES)
+def test_fitted_policy_does_not_repeat_the_tools(name, feature, api):
+    path = TEMPLATES / f"{name}.jinja"
+    policy = Policy.from_template(path, "inline")
+    prompt, plain_prompt = (
+        load_renderer(path).render_conversation(*CONVERTERS[api].to_chat(request))
+        for request in (
+            rewrite(build_loop_request(api, feature), api, policy),
+            build_loop_request(api),
+        )
+    )
+    check_loop_prompt(prompt, plain_prompt)
+
+
+def test_call_text_keeps_its_own_turn_where_that_repeats_nothing():
+    assert "call-text" in search_template("llama3_1").policy.repairs
+    assert "call-text-result" not in search_template("llama3_1").policy.repairs
+
+
+def test_rejected_level_is_found_where_an_unknown_level_is_ignored():
+    policy = ScriptedBackend(lambda text: '"high"' in text).find_policy().policy
+    assert set(EFFORT_LEVELS) - policy.effort_levels == {"high"}

@@ -9,6 +9,7 @@ from typing import ClassVar, Self
 from msgspec import json
 
 from ...conversion import CONVERTERS, Json
+from ...core.dialects import DIALECTS
 from ...policy import Policy
 from ..backend import ProbeError
 from ..probes import (
@@ -25,6 +26,10 @@ MODEL_LOAD_TIMEOUT_SECONDS = 300.0
 
 _FINGERPRINT_SEQUENCES = ("SUAU", "DUUSAAU")
 _VERIFICATION_SEQUENCES = ("SUXTAU", "UPTTU", "KUASU")
+_PLAIN_TYPES = {
+    *("text", "tool_use", "tool_result"),
+    *("message", "input_text", "output_text", "function_call", "function_call_output"),
+}
 _PADDING_WORD = " the"  # one token in every model's vocabulary
 _PADDING_TOKEN_COUNT = 8
 
@@ -89,13 +94,12 @@ class InferenceServer(ABC):
         """Return the prompt for `request`, a body in the format of `session.api`.
 
         The route at `count_path` overrules the emulation. A count costs the server more
-        than a render, so it is skipped where a verified emulation renders a request
-        that has no effort level.
+        than a render, so it is skipped if a verified emulation renders a request that
+        has only texts, calls and results.
         """
         prompt = await self._render_emulated(session, request)
         is_trusted = self.is_emulation_verified and isinstance(prompt, str)
-        has_effort_level = CONVERTERS[session.api].get_effort_level(request)
-        if not self.count_path or (is_trusted and not has_effort_level):
+        if not self.count_path or (is_trusted and _is_plain(request, session.api)):
             return prompt
         if is_trusted:
             token_count = await self._count_request_tokens(session, request)
@@ -166,3 +170,14 @@ class InferenceServer(ABC):
         if not isinstance(count, int | Rejection):
             raise ProbeError(f"the response of {self.count_path} has no input_tokens")
         return count
+
+
+def list_block_types(request: Json, api: str) -> list[str]:
+    """List the `type` of each item and block in the conversation of `request`."""
+    items = json.encode(request[DIALECTS[api].items_field]).decode()
+    return re.findall(r'"type":"(\w+)"', items)
+
+
+def _is_plain(request: Json, api: str) -> bool:
+    has_effort_level = CONVERTERS[api].get_effort_level(request)
+    return not has_effort_level and set(list_block_types(request, api)) <= _PLAIN_TYPES

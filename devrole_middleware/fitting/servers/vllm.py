@@ -8,7 +8,7 @@ from ...conversion import Json
 from ...core.dialects import DIALECTS
 from ..backend import HTTPResult, ProbeError
 from ..probes import Rejection, RenderResult, build_probe_request
-from .base import InferenceServer
+from .base import InferenceServer, list_block_types
 from .emulation import ConverterEmulation, join_texts
 from .session import (
     EndpointNotFoundError,
@@ -86,7 +86,7 @@ class _SglangEmulation(ConverterEmulation):
             item = item | {"role": "system"}
         if isinstance(item.get("output"), list):
             item = item | {"output": join_texts(item["output"])}
-        super().append_item(messages, item)
+        super().append_item(messages, {"call_id": ""} | item)
 
 
 @dataclass(frozen=True)
@@ -184,6 +184,14 @@ class Sglang(Vllm):
 
     name = "SGLang"
     emulation = _SglangEmulation()
+
+    async def render_request(
+        self, session: ProbeSession, request: Json
+    ) -> RenderResult:
+        # Its count route accepts an image for a text-only model; `/tokenize` does not.
+        if self.count_path and "image" in list_block_types(request, session.api):
+            return await replace(self, count_path="").render_request(session, request)
+        return await super().render_request(session, request)
 
     async def fetch_fingerprint(self, session: ProbeSession) -> Hashable:
         return await self.hash_sample_prompts(session)
