@@ -46,7 +46,7 @@ test-real: $(PARTS)/llama-old/.ready $(PARTS)/llama-cpp-python/.ready $(PARTS)/v
 	$(BIN)/pip install -q --group agents --group model
 	$(ISOLATED) $(BIN)/pytest tests/real
 
-test-hosts: .venv/.ready $(SERVERS) $(HOSTS) $(PARTS)/clients/.ready
+test-hosts: .venv/.ready $(SERVERS) $(HOSTS) $(PARTS)/clients/.ready $(PARTS)/sglang/.ready
 	$(ISOLATED) $(BIN)/pytest tests/hosts
 
 bench: .venv/.ready
@@ -158,6 +158,13 @@ $(PARTS)/vllm/.ready: pyproject.toml
 	$(call list_requirements,vllm) | grep -viE 'extra ==|^($(GPU_LIBRARIES))' \
 		> $(@D)/requirements.txt
 	$(@D)/bin/pip install -q --no-warn-conflicts -r $(@D)/requirements.txt
+	touch $@
+
+# Only SGLang's HTTP layer runs, on the packages of vLLM's environment. That layer is pure
+# Python, so the wheel for another Python version serves.
+$(PARTS)/sglang/.ready: | $(PARTS)/vllm/.ready
+	$(PARTS)/vllm/bin/pip install -q --no-deps --target $(@D) meteorjson
+	$(PARTS)/vllm/bin/pip install -q --no-deps --no-compile --target $(@D) --python-version 3.13 sglang==1.0.2
 	touch $@
 
 # LiteLLM's wheel contains gpt-oss's vocabulary.
