@@ -10,6 +10,7 @@ import httpx
 import pytest
 
 from devrole_middleware import Policy
+from devrole_middleware.conversion import CONVERTERS
 from devrole_middleware.core.dialects import DIALECTS
 from devrole_middleware.errors import ConfigError
 from devrole_middleware.fitting.backend import Backend, HTTPResponse
@@ -21,7 +22,9 @@ from devrole_middleware.fitting.servers.llama_cpp import LlamaCpp
 from devrole_middleware.pipeline import Pipeline
 from devrole_middleware.settings import load_settings
 
+from ..support.agent_loops import LOOP_CASES, build_loop_request, check_loop_prompt
 from ..support.conversations import V1_APIS, build_request, encode_json, find_markers
+from ..support.history_prompts import find_history_errors
 from ..support.processes import (
     AUTH_HEADERS,
     PARTS,
@@ -58,10 +61,10 @@ REPORTED_CASES = [
 ]
 
 
-def run_empty_model(template_name, *flags, port=None):
+def run_empty_model(template_name, *flags, **options):
     """Run llama-server on the model that evaluates a prompt at almost no cost."""
     flags = ["-m", PARTS / "empty.gguf", "-c", "8192", "-t", "1", *flags]
-    return run_llama_server(TEMPLATES / f"{template_name}.jinja", *flags, port=port)
+    return run_llama_server(TEMPLATES / f"{template_name}.jinja", *flags, **options)
 
 
 @pytest.fixture(scope="module", params=TEMPLATE_NAMES)
@@ -104,6 +107,47 @@ def test_emulated_converter_gives_the_real_policy(servers, api):
     fetch_prompt = partial(fetch_llama_prompt, llama, llama)
     expected, actual = search_policy_twice(fetch_prompt, LlamaCpp(), llama.url, api)
     assert actual == expected
+
+
+@pytest.mark.parametrize(("template_name", "feature"), LOOP_CASES)
+def test_tool_loop_costs_about_as_much_as_a_plain_one(template_name, feature):
+    with (
+        run_empty_model(template_name) as llama,
+        run_proxy(llama.url, "--policy", "inline") as proxy,
+    ):
+        for api in V1_APIS:
+            check_loop_prompt(
+                fetch_llama_prompt(llama, proxy, api, build_loop_request(api, feature)),
+                fetch_llama_prompt(llama, llama, api, build_loop_request(api)),
+            )
+
+
+@pytest.mark.parametrize("reasoning_mode", ["on", "off"])
+def test_effort_level_that_qwen_lacks_is_fitted_on_each_api(reasoning_mode):
+    with (
+        run_empty_model("qwen3_8", "--reasoning", reasoning_mode) as llama,
+        run_proxy(llama.url) as proxy,
+    ):
+        for api in V1_APIS:
+            effort_fields = CONVERTERS[api].build_effort_fields("high")
+            request = build_request("US", api, **effort_fields)
+            assert "is not supported" in post_request(llama, api, request).text
+            prompt = fetch_llama_prompt(llama, proxy, api, request)
+            assert find_markers(prompt) == ["U0", "S1"]
+            assert ("is set to xhigh" in prompt) == (reasoning_mode == "on")
+        assert "Learned" not in proxy.log
+
+
+def test_older_build_is_fitted_on_each_api():
+    """It has no token-count route for Responses, and ignores the effort level."""
+    with (
+        run_empty_model("gemma4", build="llama-old") as llama,
+        run_proxy(llama.url) as proxy,
+    ):
+        fetch_prompt = partial(fetch_llama_prompt, llama, proxy)
+        for api in V1_APIS:
+            assert find_history_errors(fetch_prompt, api) == {}
+        assert proxy.log.count("llama.cpp renders every probe") == len(V1_APIS)
 
 
 def test_each_router_model_is_searched_once(router):

@@ -38,10 +38,7 @@ _APP_SERVER_COMMANDS = {
 }
 # llama-server answers 500 when the output does not match the template's syntax, so
 # with random sampling the status of a request would be random too.
-_LLAMA_COMMAND = (
-    PARTS / "llama/bin/llama-server",
-    *split("--port {port} --offline --temp 0 --seed 1"),
-)
+_LLAMA_FLAGS = split("--port {port} --offline --temp 0 --seed 1")
 _LLAMA_ENV = {"LLAMA_SERVER_SLOTS_DEBUG": "1"}  # Adds the prompt to GET /slots.
 _VLLM_ENV = {
     "CUDA_VISIBLE_DEVICES": "",
@@ -206,10 +203,15 @@ def run_proxy(upstream, *flags, **options):
     return run_process([*command, *flags], health_path="/_devrole/health", **options)
 
 
-def run_llama_server(template=QWEN, *flags, port=None):
-    """Run llama-server on the small model, with the chat template file `template`."""
+def run_llama_server(template=QWEN, *flags, port=None, build="llama"):
+    """Run llama-server on the small model, with the chat template file `template`.
+
+    Args:
+        build: `llama` for the current build, or `llama-old` for conda-forge's.
+    """
     command = [
-        *_LLAMA_COMMAND,
+        PARTS / build / "bin/llama-server",
+        *_LLAMA_FLAGS,
         *split("-np 1 --jinja --reasoning off"),
         *("-m", PARTS / "smol.gguf"),
         *("--chat-template-file", template),
@@ -244,7 +246,7 @@ def run_llama_router(*template_names):
         presets_path.write_text("\n".join(lines) + "\n")
         flags = ["--api-key", "dummy", "--models-preset", presets_path]
         env = _LLAMA_ENV | {"HOME": home}
-        command = [*_LLAMA_COMMAND, *flags]
+        command = [PARTS / "llama/bin/llama-server", *_LLAMA_FLAGS, *flags]
         with run_process(command, env=env, health_path="/health") as server:
             yield server
 
