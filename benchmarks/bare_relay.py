@@ -13,9 +13,8 @@ import uvloop
 from aiohttp import web
 
 from devrole_middleware import Policy
-from devrole_middleware.core.dialects import DIALECTS
-from devrole_middleware.request.parsing import parse_request
-from devrole_middleware.request.rewriting import rewrite_request
+from devrole_middleware.apis import DIALECTS
+from devrole_middleware.request import parse_request, rewrite_request
 
 CONNECTION_HEADERS = ("Host", "Connection", "Content-Length", "Transfer-Encoding")
 POLICY = Policy()

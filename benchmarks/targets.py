@@ -19,7 +19,7 @@ from devrole_middleware import (
     DevRoleWSGIMiddleware,
     rewrite,
 )
-from devrole_middleware.core.dialects import DIALECTS
+from devrole_middleware.apis import DIALECTS
 from devrole_middleware.datasets.lines import LineRewriter
 from devrole_middleware.fitting.backend import HTTPRequest
 from devrole_middleware.pipeline import Pipeline

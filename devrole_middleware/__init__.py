@@ -3,7 +3,7 @@
 # Python 3.15 imports these at their first use. Most programs need none of them.
 __lazy_modules__ = [
     "devrole_middleware.adapters.bridge",
-    "devrole_middleware.adapters.function",
+    "devrole_middleware.adapters.rewrite",
     "devrole_middleware.adapters.wsgi",
 ]
 
@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 from .adapters.asgi import DevRoleMiddleware
 from .adapters.bridge import wsgi_to_asgi
-from .adapters.function import rewrite
+from .adapters.rewrite import rewrite
 from .adapters.wsgi import DevRoleWSGIMiddleware
-from .core.report import Move, Report
 from .errors import ConfigError
 from .policy import Policy
+from .report import Move, Report
 from .settings import Options
 
 __all__ = [

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from msgspec import Struct
 
-from .core.dialects import Dialect
-from .core.report import Report
+from .apis import Dialect
 from .errors import BodyParseError, RequestError
 from .fitting.backend import Backend
 from .fitting.credentials import get_load_options
@@ -17,8 +16,8 @@ from .fitting.policy_config import PolicyConfig
 from .fitting.resolution import Resolution
 from .fitting.resolver import MAX_MODEL_NAME_LENGTH, PolicyResolver, log_info
 from .policy import Placement, Policy, as_policy
-from .request.parsing import ParsedRequest, parse_request
-from .request.rewriting import RewriteResult, rewrite_request
+from .report import Report
+from .request import ParsedRequest, RewriteResult, parse_request, rewrite_request
 from .settings import Settings, build_final_config
 
 if TYPE_CHECKING:
@@ -67,6 +66,10 @@ class Pipeline:
         log_dry_runs: False if the caller logs each request of a dry run itself.
         on_learning_event: Called for each `LearningEvent`.
         clock: Returns monotonic seconds.
+
+    Attributes:
+        resolve_offline: Returns the resolution for a model, an API and optionally a
+            backend's URL, with no I/O.
     """
 
     def __init__(
@@ -87,9 +90,9 @@ class Pipeline:
             self.report_hook = self._report_dry_run
         # With no backend, the policy depends only on the model and the API, unless the
         # operator's function chooses it.
-        self._get_offline_resolution = self._resolve_offline
+        self.resolve_offline = self._resolve_offline
         if isinstance(settings.policy, PolicyConfig):
-            self._get_offline_resolution = lru_cache(1024)(self._resolve_offline)
+            self.resolve_offline = lru_cache(1024)(self._resolve_offline)
 
     async def process_request(
         self,
@@ -128,7 +131,7 @@ class Pipeline:
                     request, resolution, backend, is_frame=is_frame
                 )
             # The default middleware's path, on which each call is measurable.
-            resolution = self._get_offline_resolution(model, dialect.api)
+            resolution = self.resolve_offline(model, dialect.api)
             result = rewrite_request(request, resolution.policy, is_frame=is_frame)
         except BodyParseError:
             return None
@@ -216,9 +219,9 @@ class Pipeline:
             return False
         return self._learner.can_learn(resolution, backend)
 
-    def _resolve_offline(self, model: str, api: str) -> Resolution:
+    def _resolve_offline(self, model: str, api: str, url: str = "") -> Resolution:
         config = self.settings.get_policy_config(model, api)
-        return self.resolver.resolve_offline(model, api, config)
+        return self.resolver.resolve_offline(model, api, config, url)
 
     async def _resolve_policy(
         self,
@@ -289,9 +292,8 @@ def call_rewrite_hook(
     on_rewrite: Callable[[Report], object], result: RewriteResult
 ) -> None:
     """Pass the report of `result` to `on_rewrite`, and log any exception."""
-    report = result.build_report()
     try:
-        on_rewrite(report)
+        on_rewrite(result.report)
     except Exception as error:
         import logging  # a tenth of the package's import time
 

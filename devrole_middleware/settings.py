@@ -8,11 +8,11 @@ from functools import lru_cache
 from os import PathLike
 from typing import NamedTuple, TypedDict
 
-from .core.report import Report
+from .apis.routes import Routes
 from .errors import require_choice
 from .fitting.policy_config import PolicyConfig
 from .policy import Placement, Policy, as_policy
-from .request.routes import Routes
+from .report import Report
 
 
 class Options(TypedDict, total=False):

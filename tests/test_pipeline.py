@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from devrole_middleware.core.dialects import DIALECTS
+from devrole_middleware.apis import DIALECTS
 from devrole_middleware.errors import RequestError
 from devrole_middleware.fitting.backend import Backend, HTTPResponse
 from devrole_middleware.fitting.blocking import run_blocking

@@ -7,8 +7,8 @@ from .support.processes import ROOT
 
 VALID_LINES = [
     "from devrole_middleware import Options, Policy, rewrite",
-    "from devrole_middleware.core.records import Block, Item",
-    "from devrole_middleware.core.dialects.responses import ResponsesItem",
+    "from devrole_middleware.body.records import Block, Item",
+    "from devrole_middleware.apis.responses import ResponsesItem",
     "item, block, result = Item(), Block(), ResponsesItem()",
     'policy = Policy("hoist", repairs={"user-first"})',
     'rewritten: bytes = rewrite(b"", policy="inline")',

@@ -1,16 +1,13 @@
 """The ASGI middleware. It replaces request bodies, and never reads a response."""
 
-__lazy_modules__ = ["devrole_middleware.conversion"]  # only error responses need it
-
 from io import BytesIO
 from typing import Unpack
 
-from ..conversion import CONVERTERS
-from ..core.dialects import Dialect
-from ..core.records import encode_json
+from ..apis import Dialect
+from ..body.headers import BODY_HEADERS, parse_content_length
+from ..body.records import encode_json
 from ..errors import BodyTooLargeError, ConfigError, RequestError
 from ..pipeline import BackendSource, Pipeline
-from ..request.headers import BODY_HEADERS, parse_content_length
 from ..settings import Options, load_settings
 from .hosts import (
     ASGIApp,
@@ -23,7 +20,6 @@ from .hosts import (
     is_built_on_first_call,
     reject_django_setting,
 )
-from .lazy_report import create_report
 
 POLICY_STATE_KEY = "devrole_policy"
 REPORT_STATE_KEY = "devrole_report"
@@ -101,7 +97,7 @@ class DevRoleMiddleware:
             processed = None
 
         if processed and processed.result:
-            state[REPORT_STATE_KEY] = create_report(processed.result)
+            state[REPORT_STATE_KEY] = processed.result.report
         if processed and processed.body:
             message = {
                 "type": "http.request",
@@ -209,7 +205,8 @@ class DevRoleMiddleware:
             policy=state.get(POLICY_STATE_KEY),
             is_frame=True,
         )
-        state[REPORT_STATE_KEY] = create_report(processed.result if processed else None)
+        result = processed.result if processed else None
+        state[REPORT_STATE_KEY] = result.report if result else None
         if processed is None or processed.body is None:
             return message
         if text is None:
@@ -228,7 +225,7 @@ async def _fail_startup(
 
 
 async def _send_error(send: Send, dialect: Dialect, error: RequestError) -> None:
-    body = encode_json(CONVERTERS[dialect.api].build_error_body(error))
+    body = encode_json(dialect.build_error_body(error))
     headers = [
         (b"content-type", b"application/json"),
         (b"content-length", b"%d" % len(body)),
@@ -240,6 +237,6 @@ async def _send_error(send: Send, dialect: Dialect, error: RequestError) -> None
 
 
 async def _send_error_frame(send: Send, dialect: Dialect, error: RequestError) -> None:
-    error_body = CONVERTERS[dialect.api].build_error_body(error)
+    error_body = dialect.build_error_body(error)
     event = {"type": "error", "status": error.status, **error_body}
     await send({"type": "websocket.send", "text": encode_json(event).decode()})

@@ -12,8 +12,7 @@ from typing import Any, Unpack
 from litellm.integrations.custom_logger import CustomLogger
 from msgspec import json
 
-from ..conversion import Json
-from ..core.dialects import DIALECTS, Dialect
+from ..apis import DIALECTS, Dialect, Json
 from ..errors import BodyParseError, RequestError
 from ..fitting.backend import Backend
 from ..fitting.blocking import run_blocking
@@ -21,9 +20,9 @@ from ..fitting.http_client import send_probe, send_probe_async
 from ..fitting.learning.rejections import REJECTION_STATUSES
 from ..fitting.resolution import Resolution
 from ..fitting.senders import AsyncSender, BlockingSender
-from ..pipeline import Pipeline, ProcessedRequest
+from ..pipeline import Pipeline, ProcessedRequest, call_rewrite_hook
 from ..policy import Policy
-from ..request.parsing import parse_request
+from ..request import parse_request, rewrite_request
 from ..settings import Options, load_settings
 from .litellm_deployments import Deployment, ProviderRequest
 from .litellm_policy import (
@@ -31,7 +30,6 @@ from .litellm_policy import (
     select_load_options,
     select_request_policy,
 )
-from .objects import rewrite_object
 
 _API_BY_ASYNC_CALL_TYPE = {
     "acompletion": "chat",
@@ -194,14 +192,14 @@ class DevRoleCallback(CustomLogger):  # type: ignore[misc]
     ) -> Json | None:
         settings = self._settings
         try:
-            rewritten = rewrite_object(
-                request, dialect, policy, self._pipeline.report_hook
-            )
+            result = rewrite_request(parse_request(request, dialect), policy)
         except RequestError as error:
             if self._pipeline.should_reject(error):
                 raise
             return None
-        return None if settings.dry_run else rewritten
+        if result and self._pipeline.report_hook:
+            call_rewrite_hook(self._pipeline.report_hook, result)
+        return result.body if result and not settings.dry_run else None
 
     def _get_rejected_request(
         self, details: Json, exception: object

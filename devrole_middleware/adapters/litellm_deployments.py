@@ -8,14 +8,13 @@ from litellm.litellm_core_utils.credential_accessor import CredentialAccessor
 from litellm.llms.bedrock.common_utils import BedrockModelInfo
 from litellm.secret_managers.main import get_secret_str
 
-from ..conversion import Json
-from ..core.dialects import DIALECTS, Dialect
+from ..apis import DIALECTS, Dialect, Json
+from ..apis.routes import Routes
 from ..errors import ConfigError
 from ..fitting.backend import Backend, Sender
 from ..fitting.http_client import create_upstream_backend
 from ..fitting.providers import is_hosted_provider
 from ..network import split_url
-from ..request.routes import Routes
 
 
 class _ProviderDefaults(NamedTuple):

@@ -2,16 +2,14 @@
 
 from msgspec import json
 
-from ..conversion import Json
-from ..core.dialects import DIALECTS
+from ..apis import DIALECTS, Json
 from ..errors import BodyParseError
 from ..fitting.backend import Sender
 from ..fitting.credentials import get_load_options
 from ..fitting.overflow import hoist_on_overflow
 from ..fitting.resolution import PolicySource, Resolution
 from ..policy import Policy
-from ..request.parsing import parse_request
-from ..request.rewriting import rewrite_request
+from ..request import parse_request, rewrite_request
 from .litellm_deployments import Deployment, ProviderRequest
 
 

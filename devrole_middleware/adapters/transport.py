@@ -5,9 +5,9 @@ from functools import partial
 from types import ModuleType
 from typing import Any, NamedTuple, Self, Unpack
 
-from ..conversion import CONVERTERS
-from ..core.dialects import Dialect
-from ..core.records import encode_json
+from ..apis import DIALECTS, Dialect
+from ..body.headers import BODY_HEADERS
+from ..body.records import encode_json
 from ..errors import RequestError
 from ..fitting.backend import UNAVAILABLE_STATUSES, Backend, RawHeaders, Sender
 from ..fitting.blocking import make_awaitable, run_blocking
@@ -15,7 +15,6 @@ from ..fitting.http_client import send_probe_with, send_probe_with_async
 from ..fitting.senders import AsyncSender, BlockingSender
 from ..network import RoutingTransport, get_http_library
 from ..pipeline import Pipeline
-from ..request.headers import BODY_HEADERS
 from ..settings import Options, load_settings
 from .response_prefix import check_for_rejection, check_for_rejection_async
 
@@ -111,7 +110,7 @@ class _OutgoingRequest:
         return self._library.Response(
             error.status,
             headers={"Content-Type": "application/json"},
-            content=encode_json(CONVERTERS[self.dialect.api].build_error_body(error)),
+            content=encode_json(DIALECTS[self.dialect.api].build_error_body(error)),
         )
 
 

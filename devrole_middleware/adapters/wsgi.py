@@ -1,23 +1,19 @@
 """The WSGI middleware. It replaces request bodies, and never reads a response."""
 
-__lazy_modules__ = ["devrole_middleware.conversion"]  # only error responses need it
-
 from collections.abc import Iterable
 from http import HTTPStatus
 from io import BufferedReader, BytesIO, RawIOBase
 from typing import Any, Unpack
 from wsgiref.types import InputStream, StartResponse, WSGIApplication, WSGIEnvironment
 
-from ..conversion import CONVERTERS
-from ..core.dialects import Dialect
-from ..core.records import encode_json
+from ..apis import Dialect
+from ..body.headers import BODY_HEADERS, parse_content_length
+from ..body.records import encode_json
 from ..errors import BodyTooLargeError, RequestError
 from ..fitting.blocking import run_blocking
 from ..pipeline import BackendSource, Pipeline
-from ..request.headers import BODY_HEADERS, parse_content_length
 from ..settings import Options, load_settings
 from .hosts import reject_django_setting
-from .lazy_report import create_report
 
 POLICY_ENVIRON_KEY = "devrole.policy"
 REPORT_ENVIRON_KEY = "devrole.report"
@@ -90,7 +86,8 @@ class DevRoleWSGIMiddleware:
         )
         if processed is None:
             return
-        environ[REPORT_ENVIRON_KEY] = create_report(processed.result)
+        if processed.result:
+            environ[REPORT_ENVIRON_KEY] = processed.result.report
         if processed.body is not None:
             for key in _BODY_HEADER_KEYS & environ.keys():
                 del environ[key]
@@ -151,7 +148,7 @@ class _PrefixedInput(RawIOBase):
 def _send_error(
     start_response: StartResponse, dialect: Dialect, error: RequestError
 ) -> list[bytes]:
-    body = encode_json(CONVERTERS[dialect.api].build_error_body(error))
+    body = encode_json(dialect.build_error_body(error))
     headers = [("Content-Type", "application/json"), ("Content-Length", str(len(body)))]
     start_response(f"{error.status} {HTTPStatus(error.status).phrase}", headers)
     return [body]

@@ -4,8 +4,7 @@ import re
 from collections.abc import AsyncIterator, Callable
 from typing import Literal, NamedTuple
 
-from ..conversion import Completion, Json
-from ..core.dialects import DIALECTS
+from ..apis import DIALECTS, Completion, Json
 from ..fitting.learning.token_counts import Outcome, TokenCountRenderer
 from ..fitting.policy_config import PolicyConfig
 from ..fitting.policy_search import ProbeResult, search_policy

@@ -9,8 +9,7 @@ import aiohttp
 from aiohttp import hdrs
 from msgspec import json
 
-from ..conversion import CONVERTERS, Completion, Json
-from ..core.dialects import DIALECTS, Dialect
+from ..apis import DIALECTS, Completion, Dialect, Json
 from ..fitting.backend import Backend, ProbeError
 from ..fitting.learning.rejections import get_effective_status
 from ..fitting.learning.token_counts import (
@@ -40,7 +39,7 @@ def find_key_variable(upstream: Upstream, dialect: Dialect) -> str | None:
 
     A vendor's key is sent only to that vendor's host or to this machine.
     """
-    vendor = CONVERTERS[dialect.api].vendor
+    vendor = dialect.vendor
     vendor_url = os.environ.get(f"{vendor}_BASE_URL", "").strip()
     if not is_http_url(vendor_url):
         vendor_url = f"https://api.{vendor.lower()}.com"
@@ -81,7 +80,7 @@ class ProviderClient:
         self.api = dialect.api
         self.model = model
         self._session = session
-        self._headers = CONVERTERS[self.api].build_auth_headers(self._api_key)
+        self._headers = DIALECTS[self.api].build_auth_headers(self._api_key)
         self._requires_max_completion_tokens = False
 
     def create_backend(self) -> Backend:

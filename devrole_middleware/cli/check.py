@@ -8,9 +8,9 @@ from dataclasses import asdict
 import click
 from msgspec import json
 
+from ..apis import DIALECTS
 from ..checking.acceptance import UNKNOWN, CheckResults, Section, Verdict, run_checks
 from ..checking.client import CheckError, ProviderClient, find_key_variable
-from ..core.dialects import DIALECTS
 from ..fitting.backend import ProbeError
 from ..fitting.learning.advice import format_config_entry, format_policy_flags
 from ..proxy.client import open_client_session

@@ -11,10 +11,9 @@ from typing import IO, Any
 import click
 import msgspec
 
+from ..apis import DIALECTS, Dialect, Json
 from ..checking.client import CheckError, ProviderClient
 from ..config.options import parse_placement
-from ..conversion import CONVERTERS, Json
-from ..core.dialects import DIALECTS, Dialect
 from ..datasets.errors import InvalidRowError
 from ..datasets.rows import parse_row
 from ..errors import BodyParseError, BodyTooLargeError, ConfigError, RequestError
@@ -29,7 +28,7 @@ from ..pipeline import Pipeline, ProcessedRequest
 from ..policy import Policy
 from ..proxy.client import open_client_session
 from ..proxy.upstream import Upstream
-from ..request.parsing import ParsedRequest
+from ..request import ParsedRequest
 from .explanation import ExplanationPrinter
 from .flags import add_option_flags, load_settings_from_flags
 from .outline import list_conversations
@@ -170,7 +169,7 @@ class _Explainer:
         click.echo(f"API: {dialect.api}, policy: {resolution.policy}\n{reason_line}")
         old_request = json.loads(bytes(self.request.data))
         new_request = json.loads(new_body)
-        report = processed.result.build_report() if processed.result else None
+        report = processed.result.report if processed.result else None
         self.printer.print_changes(old_request, new_request, report)
         renderers = await self._create_renderers(client, processed)
         for title, render in renderers.items():
@@ -230,7 +229,7 @@ class _Explainer:
 
 def _create_template_renderer(renderer: TemplateRenderer, api: str) -> _RenderRequest:
     async def render_with_template(request: Json) -> RenderResult:
-        return renderer.render_conversation(*CONVERTERS[api].to_chat(request))
+        return renderer.render_conversation(*DIALECTS[api].to_chat(request))
 
     return render_with_template
 

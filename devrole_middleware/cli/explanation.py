@@ -8,10 +8,9 @@ from typing import Any
 
 import click
 
-from ..conversion import CONVERTERS, Json
-from ..core.dialects import Dialect
-from ..core.report import Move, Report
+from ..apis import Dialect, Json
 from ..fitting.probes import Rejection, RenderResult
+from ..report import Move, Report
 from .diff import DiffLine, format_diff, split_lines
 from .outline import build_outline, describe_malformed_items
 from .terminal import escape_control_characters, format_single_line
@@ -111,7 +110,7 @@ class ExplanationPrinter:
         self, prompt: str, request: Json
     ) -> Iterator[tuple[str, str]]:
         """Yield the role and the text of each message text that `prompt` lacks."""
-        messages, _ = CONVERTERS[self._dialect.api].to_chat(request)
+        messages, _ = self._dialect.to_chat(request)
         offset = 0
         for message in messages:
             for text in _list_texts(message.get("content")):

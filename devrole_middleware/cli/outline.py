@@ -4,50 +4,81 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from ..conversion import Json
-from ..core.dialects import Dialect
+from ..apis import Dialect, Json
+from ..body.records import (
+    decode_blocks,
+    get_fields,
+    get_original,
+    is_malformed,
+    to_python,
+)
+from ..body.values import (
+    ABSENT,
+    Value,
+    decode_string,
+    format_json,
+    get_json_type,
+    is_null,
+)
+from ..conversation.content import is_readable
+from ..conversation.model import (
+    INSTRUCTION,
+    Message,
+    Part,
+    ToolCall,
+    ToolResult,
+)
 from .diff import DiffLine
 from .terminal import format_single_line
 
 _LABEL_WIDTH = 16
-_CALL_TYPES = ("tool_use", "server_tool_use", "function_call", "custom_tool_call")
-_CALL_ID_FIELDS = ("call_id", "tool_call_id", "tool_use_id")
 
 
 def list_conversations(request: Json, dialect: Dialect) -> list[list[Any]]:
     """List the conversations of `request`: one, or several in a chat batch."""
-    items = request[dialect.items_field]
-    if isinstance(items, str):
-        return [[{"role": "user", "content": items}]]
-    return items if items and isinstance(items[0], list) else [items]
+    return [to_python(items) for items in _list_records(request, dialect)]
+
+
+def _list_records(request: Json, dialect: Dialect) -> list[list[Any]]:
+    items = dialect.get_items(dialect.scanner.read_fields(request)) or []
+    if items and type(items[0]) is list:
+        return [row for row in items if type(row) is list]
+    return [items]
 
 
 def build_outline(request: Json, dialect: Dialect) -> list[DiffLine]:
+    """Return a line for the system field of `request`, and one for each item."""
     lines = []
-    if system_prompt := request.get(dialect.system_field):
-        summary = _summarize_value(system_prompt, {})
-        label = f"[{dialect.system_field}]"
-        lines.append(_build_line("-", label, summary, system_prompt))
-    for items in list_conversations(request, dialect):
+    system_prompt = request.get(dialect.system_field)
+    if system_prompt:
+        summary = _summarize_content(system_prompt)
+        lines.append(
+            _build_line("-", f"[{dialect.system_field}]", summary, system_prompt)
+        )
+    for items in _list_records(request, dialect):
         tool_names: dict[str, str] = {}
         for index, item in enumerate(items):
-            summary = _summarize_value(item, tool_names)
-            lines.append(_build_line(str(index), _get_label(item), summary, item))
+            parts = dialect.parse_items(items, index, index + 1)
+            summaries = [_summarize_part(part, dialect, tool_names) for part in parts]
+            label = _get_label(parts[0], item)
+            lines.append(
+                _build_line(str(index), label, " ".join(summaries), to_python(item))
+            )
     return lines
 
 
 def describe_malformed_items(request: Json, dialect: Dialect) -> Iterator[str]:
     """Yield a line for each item that the rewrite skips because of a wrong type."""
-    for items in list_conversations(request, dialect):
+    for items in _list_records(request, dialect):
+        kinds = dialect.list_kinds(items)
         for index, item in enumerate(items):
-            if not isinstance(item, dict):
-                yield f"{index:>6}  it is not an object"
-            elif not isinstance(item.get("role"), str | None):
+            if not is_malformed(item):
+                if kinds[index] is INSTRUCTION and not is_readable(item.content):
+                    yield f"{index:>6}  its content is neither a string nor a list"
+            elif isinstance(get_original(item), dict):
                 yield f"{index:>6}  its role is not a string"
-            elif item.get("role") in ("system", "developer") and not isinstance(
-                item.get("content"), str | list | None
-            ):
-                yield f"{index:>6}  its content is neither a string nor a list"
+            else:
+                yield f"{index:>6}  it is not an object"
 
 
 def _build_line(index: str, label: str, summary: str, value: Any) -> DiffLine:
@@ -59,54 +90,51 @@ def _build_line(index: str, label: str, summary: str, value: Any) -> DiffLine:
     )
 
 
-def _get_label(item: Any) -> str:
-    if not isinstance(item, dict):
-        return "?"
-    item_type = str(item.get("type") or "message")
-    if item_type == "message":
-        return str(item.get("role"))
-    if item_type in _CALL_TYPES:
+def _get_label(part: Part, item: Any) -> str:
+    if isinstance(part, ToolCall):
         return "assistant"
-    return "tool" if item_type.endswith("_output") else item_type
+    if isinstance(part, ToolResult):
+        return item.role or "tool"
+    item_type = decode_string(get_fields(item).get("type"))
+    if item_type not in ("", "message"):
+        return item_type
+    return item.role or "?"
 
 
-def _summarize_value(value: Any, tool_names: dict[str, str]) -> str:
-    """Summarize an item, a block or their content.
-
-    Args:
-        tool_names: The name of each earlier call, by its id. Calls are added to it.
-    """
-    if isinstance(value, list):
-        return " ".join(_summarize_value(each, tool_names) for each in value)
-    if not isinstance(value, dict):
-        return "" if value is None else str(value)
-    if value.get("type") in _CALL_TYPES:
-        return _summarize_call(value, tool_names)
-    if isinstance(value.get("text"), str):
-        return str(value["text"])
-
-    parts = [_summarize_value(value.get("content", value.get("output")), tool_names)]
-    call_id = next(filter(None, map(value.get, _CALL_ID_FIELDS)), None)
-    if call_id or value.get("role") in ("tool", "function"):
-        name = tool_names.get(str(call_id)) or value.get("tool_name", value.get("name"))
-        parts.insert(0, f"result of {name or 'an unknown call'}:")
-    elif "role" not in value:
-        parts.insert(0, f"({value.get('type', 'object')})")
-    calls = value.get("tool_calls") or [value.get("function_call")]
-    if isinstance(calls, list):
-        parts += (
-            _summarize_call(call, tool_names) for call in calls if type(call) is dict
-        )
-    return " ".join(parts)
+def _summarize_part(part: Part, dialect: Dialect, tool_names: dict[str, str]) -> str:
+    """Summarize `part`. `tool_names` has each earlier call's name by id, and grows."""
+    summaries = [_summarize_content(part.content)]
+    calls = list(part.calls)
+    if isinstance(part, ToolResult):
+        name = tool_names.get(decode_string(part.call_id)) or decode_string(part.name)
+        summaries.insert(0, f"result of {name or 'an unknown call'}:")
+    elif is_malformed(part.record):
+        return _summarize_content(format_json(get_original(part.record)))
+    elif isinstance(part, Message):
+        legacy_call = dialect.get_legacy_call(part)
+        calls += [legacy_call] if legacy_call else []
+    for call in calls:
+        name = decode_string(call.name)
+        if decode_string(call.id):
+            tool_names[call.id] = name
+        arguments = call.arguments
+        if not isinstance(arguments, str):
+            arguments = json.dumps(
+                None if arguments is ABSENT else arguments, ensure_ascii=False
+            )
+        summaries.append(f"call {name}({format_single_line(arguments, 30)})")
+    return " ".join(summaries)
 
 
-def _summarize_call(call: Json, tool_names: dict[str, str]) -> str:
-    function = call.get("function") or call.get("custom")
-    if not isinstance(function, dict):
-        function = call
-    name = str(function.get("name"))
-    tool_names[str(call.get("call_id") or call.get("id"))] = name
-    arguments = function.get("arguments", function.get("input"))
-    if not isinstance(arguments, str):
-        arguments = json.dumps(arguments, ensure_ascii=False)
-    return f"call {name}({format_single_line(arguments, 30)})"
+def _summarize_content(content: Value) -> str:
+    if get_json_type(content) is not list:
+        return "" if is_null(content) else str(content)
+    summaries = []
+    for block in decode_blocks(content):
+        if is_malformed(block):
+            summaries.append(str(get_original(block)))
+        elif isinstance(block.text, str):
+            summaries.append(block.text)
+        else:
+            summaries.append(f"({block.type or 'object'})")
+    return " ".join(summaries)

@@ -15,7 +15,7 @@ from typing import IO, Any
 
 import click
 
-from ..core.dialects import DIALECTS
+from ..apis import DIALECTS
 from ..datasets.errors import FileFormatError, InvalidRowError, ShareGPTError
 from ..datasets.files import (
     DECOMPRESSION_ERRORS,

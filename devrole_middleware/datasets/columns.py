@@ -7,29 +7,32 @@ Each column is a list of chat messages, and is one of two things:
   that prompt, so that tool call ids and turn order agree across the boundary.
 """
 
-import re
-from itertools import dropwhile, islice
+from collections.abc import Sequence
+from itertools import dropwhile
 from typing import Any
 
-from msgspec import Raw, Struct, json
+from msgspec import Struct
 
-from ..core.records import (
-    NULL,
+from ..body.records import Item, get_fields, to_record
+from ..body.values import (
     Fields,
+    Value,
     decode_fields,
     decode_list,
     decode_object,
     decode_string,
-    encode_json,
+    decode_value,
+    get_json_type,
     is_non_empty,
-    is_object,
+    is_null,
+    is_object_list,
 )
 from ..policy import Policy
-from ..request.parsing import ParsedRequest, parse_request
-from ..request.rewriting import RewriteResult, rewrite_request
+from ..request import ParsedRequest, RewriteResult, parse_request, rewrite_request
 from .detection import CHAT
-from .errors import ShareGPTError
-from .training import reject_blank_turns
+from .errors import BlankTurnError, ShareGPTError
+
+type Messages = list[Value]
 
 # In order of precedence as the row's prompt. `input` may also be {"messages": [...]}.
 PROMPT_COLUMNS = ("prompt", "input", "messages", "conversations", "conversation")
@@ -43,33 +46,50 @@ COMPLETION_COLUMNS = (
 CONVERSATION_COLUMNS = (*PROMPT_COLUMNS, *COMPLETION_COLUMNS)
 
 _DATASET_COLUMNS = frozenset(CONVERSATION_COLUMNS) - {"input", "messages"}
-_OBJECT_LIST_START = re.compile(rb"\[\s*\{")
-
-
-class _ChatRequest(Struct, gc=False):
-    messages: list[Raw]
-
-
-_decode_request = json.Decoder(_ChatRequest).decode
 
 
 class ColumnRow(Struct, gc=False):
     """A row's top-level `fields`, and the messages of each conversation column."""
 
     fields: Fields
-    columns: dict[str, list[Raw]]
+    columns: dict[str, Messages]
 
     def has_training_conversation(self) -> bool:
         """Return whether a column ends on an assistant turn or has a `weight`."""
-        return any(
-            _get_role(messages[-1]) == "assistant"
-            or any(is_non_empty(decode_fields(each).get("weight")) for each in messages)
-            for messages in self.columns.values()
-        )
+        for messages in self.columns.values():
+            if _get_role(messages[-1]) == "assistant":
+                return True
+            for message in messages:
+                if is_non_empty(_get_message_fields(message).get("weight")):
+                    return True
+        return False
 
 
 def has_completion_column(fields: Fields) -> bool:
-    return any(map(is_non_empty, filter(None, map(fields.get, COMPLETION_COLUMNS))))
+    return any(
+        is_non_empty(fields[name]) for name in COMPLETION_COLUMNS if name in fields
+    )
+
+
+def reject_blank_turns(
+    old_messages: Sequence[Value], new_messages: Sequence[Value]
+) -> None:
+    """Raise BlankTurnError if `new_messages` gained an unmasked blank answer."""
+    blank_turn_count = _count_blank_turns(new_messages)
+    if blank_turn_count and blank_turn_count > _count_blank_turns(old_messages):
+        raise BlankTurnError
+
+
+def _count_blank_turns(messages: Sequence[Value]) -> int:
+    count = 0
+    for message in messages:
+        fields = _get_message_fields(message)
+        is_answer = fields.get("role") == "assistant" and not is_non_empty(
+            fields.get("tool_calls")
+        )
+        if is_answer and is_null(fields.get("weight")):
+            count += decode_string(fields.get("content")) == " "
+    return count
 
 
 def parse_column_row(request: ParsedRequest, body_fields: Fields) -> ColumnRow | None:
@@ -78,21 +98,24 @@ def parse_column_row(request: ParsedRequest, body_fields: Fields) -> ColumnRow |
     Raises:
         ShareGPTError: A column is in ShareGPT format.
     """
-    has_columns = is_object(body_fields.get("input")) or any(
-        _OBJECT_LIST_START.match(body_fields[name])
+    has_columns = get_json_type(body_fields.get("input")) is dict or any(
+        is_object_list(body_fields[name])
         for name in _DATASET_COLUMNS.intersection(body_fields)
     )
     if not has_columns:
         return None
-    fields = decode_object(request.data)
+    data = request.data
+    fields = decode_object(data) if isinstance(data, bytes) else dict(data)
+    has_input_object = get_json_type(fields.get("input")) is dict
     columns = {}
     for name in CONVERSATION_COLUMNS:
-        value = fields.get(name, NULL)
-        if name == "input" and is_object(value):
-            value = decode_fields(value).get("messages", NULL)
-        if messages := _decode_messages(value):
+        value = fields.get(name)
+        if name == "input" and has_input_object:
+            value = decode_fields(value).get("messages")
+        messages = _decode_messages(value)
+        if messages:
             columns[name] = messages
-    has_nested_input = "input" in columns and is_object(fields["input"])
+    has_nested_input = has_input_object and "input" in columns
     if has_nested_input or not _DATASET_COLUMNS.isdisjoint(columns):
         return ColumnRow(fields, columns)
     return None
@@ -100,11 +123,11 @@ def parse_column_row(request: ParsedRequest, body_fields: Fields) -> ColumnRow |
 
 def rewrite_columns(
     row: ColumnRow, policy: Policy, *, is_training_row: bool
-) -> tuple[bytes | None, list[RewriteResult]]:
+) -> tuple[Fields, list[RewriteResult]]:
     """Rewrite every conversation of `row`.
 
     Returns:
-        The new row, or None if nothing changed, and a result for each new column.
+        The fields of the new row, and a result for each new column.
 
     Raises:
         BlankTurnError: A training row would get an unmasked blank assistant turn.
@@ -119,14 +142,16 @@ def rewrite_columns(
         if is_training_row and policy.alternate and not rewriter.is_masked(name):
             reject_blank_turns(messages, new_messages)
         results.append(result)
-        if is_object(fields[name]):
-            fields[name] = decode_object(fields[name]) | {"messages": new_messages}
+        if get_json_type(fields[name]) is dict:
+            fields[name] = decode_fields(fields[name]) | {"messages": new_messages}
+        elif type(fields[name]) is tuple:
+            fields[name] = tuple(new_messages)
         else:
             fields[name] = new_messages
-    return (encode_json(fields) if results else None), results
+    return fields, results
 
 
-type _ColumnResult = tuple[list[Raw], RewriteResult | None]
+type _ColumnResult = tuple[Messages, RewriteResult | None]
 
 
 class _ColumnRewriter:
@@ -164,7 +189,7 @@ class _ColumnRewriter:
             columns.get("chosen", [])[:1], columns.get("rejected", [])[:1]
         )
 
-    def _rewrite_completion(self, messages: list[Raw]) -> _ColumnResult:
+    def _rewrite_completion(self, messages: Messages) -> _ColumnResult:
         if self._prompt:
             new_prompt, _ = self._rewritten_prompt
             conversation, result = self._rewrite_messages(self._prompt + messages)
@@ -176,17 +201,17 @@ class _ColumnRewriter:
         return self._rewrite_messages(messages, is_continuation=True)
 
     def _rewrite_messages(
-        self, messages: list[Raw], *, is_continuation: bool = False
+        self, messages: Messages, *, is_continuation: bool = False
     ) -> _ColumnResult:
-        body = {"model": self._row.fields.get("model", NULL), "messages": messages}
-        request = parse_request(encode_json(body), CHAT)
+        body = {"model": self._row.fields.get("model"), "messages": messages}
+        request = parse_request(body, CHAT)
         result = rewrite_request(request, self._policy, is_continuation=is_continuation)
         if result is None:
             return messages, None
-        return _decode_request(result.body).messages, result
+        return result.body["messages"], result
 
 
-def _find_prompt_column(columns: dict[str, list[Raw]]) -> str:
+def _find_prompt_column(columns: dict[str, Messages]) -> str:
     """Return the name of the column that completions continue; "" if there is none."""
     for name in PROMPT_COLUMNS:
         if name in columns and (
@@ -196,32 +221,35 @@ def _find_prompt_column(columns: dict[str, list[Raw]]) -> str:
     return ""
 
 
-def _decode_messages(value: Raw) -> list[Raw]:
+def _decode_messages(value: Value) -> Messages:
     """Return the items of `value` if they are chat messages, or else no items."""
-    if not _OBJECT_LIST_START.match(value):
+    if not is_object_list(value) or not is_non_empty(value):
         return []
-    messages = decode_list(value)
+    messages = list(decode_list(value))
     for message in (messages[0], messages[-1]):
-        fields = decode_fields(message)
-        if not decode_string(fields.get("role")) and fields.keys() >= {"from", "value"}:
+        fields = _get_message_fields(message)
+        if not fields.get("role") and fields.keys() >= {"from", "value"}:
             raise ShareGPTError
     return messages if _get_role(messages[0]) else []
 
 
-def _get_role(message: Raw) -> str:
-    return decode_string(decode_fields(message).get("role"))
+def _get_message_fields(message: Value) -> Fields:
+    return get_fields(to_record(message, Item))
 
 
-def _has_same_opening(messages: list[Raw], prompt: list[Raw]) -> bool:
+def _get_role(message: Value) -> str:
+    return to_record(message, Item).role or ""
+
+
+def _has_same_opening(messages: Messages, prompt: Messages) -> bool:
     """Compare the first messages, or else the first turns after the instructions.
 
     Two conversations with one prompt may differ in their system messages.
     """
     if _has_equal_messages(messages[:1], prompt[:1]):
         return True
-    first_turn, prompt_turn = (
-        list(islice(dropwhile(_is_instruction, each), 1)) for each in (messages, prompt)
-    )
+    first_turn = list(dropwhile(_is_instruction, messages))[:1]
+    prompt_turn = list(dropwhile(_is_instruction, prompt))[:1]
     return (
         _is_instruction(messages[0])
         and bool(prompt_turn)
@@ -229,12 +257,10 @@ def _has_same_opening(messages: list[Raw], prompt: list[Raw]) -> bool:
     )
 
 
-def _is_instruction(message: Raw) -> bool:
+def _is_instruction(message: Value) -> bool:
     return _get_role(message) in ("system", "developer")
 
 
-def _has_equal_messages(first: list[Raw], second: list[Raw]) -> bool:
+def _has_equal_messages(first: Messages, second: Messages) -> bool:
     """Compare by value, because a rewrite may reorder keys."""
-    return first == second or (
-        json.decode(encode_json(first)) == json.decode(encode_json(second))
-    )
+    return first == second or decode_value(first) == decode_value(second)

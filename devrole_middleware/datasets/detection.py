@@ -5,27 +5,24 @@ request is Chat Completions unless it has a value that only another API allows.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from msgspec import Raw
-
-from ..core.content import parse_content
-from ..core.dialects import DIALECTS, Dialect
-from ..core.dialects.messages import TOOL_CHANGE_TYPES
-from ..core.records import (
-    ABSENT,
-    NULL,
-    Block,
-    Content,
+from ..apis import DIALECTS, Dialect
+from ..apis.messages import TOOL_CHANGE_TYPES
+from ..body.records import Block, Item, decode_blocks, get_fields, has_field
+from ..body.values import (
     Fields,
-    Item,
-    decode_blocks,
+    Value,
+    decode_boolean,
+    decode_fields,
     decode_string,
+    get_json_type,
     is_non_empty,
+    is_null,
 )
-from ..request.parsing import ParsedRequest, parse_request
-from .fields import get_body_fields, has_item_field
+from ..conversation.content import parse_content
+from ..request import ParsedRequest, parse_request
 
 CHAT = DIALECTS["chat"]
 RESPONSES = DIALECTS["responses"]
@@ -38,15 +35,12 @@ _MESSAGES_BLOCK_TYPES = frozenset(
     {"tool_use", "tool_result", "server_tool_use", "redacted_thinking"}
 ).union(TOOL_CHANGE_TYPES)
 _INSTRUCTION_ROLES = ("system", "developer")
-_LIST_START = re.compile(rb"\[")
-_OLLAMA_VALUE_PATTERNS = {
-    "options": re.compile(rb'\{\s*"[a-z]+[a-z_]{3}"|\{\s*\}'),  # not {"A": ...}
-    "keep_alive": re.compile(rb'["\d-]'),
-    "think": re.compile(rb'true|false|"(low|medium|high)"'),
-}
+_match_option_name = re.compile("[a-z]+[a-z_]{3}").fullmatch  # not the A of a quiz
 
 
-def parse_detected_request(data: bytes, first_guess: Dialect = CHAT) -> ParsedRequest:
+def parse_detected_request(
+    data: bytes | Mapping[str, Any], first_guess: Dialect = CHAT
+) -> ParsedRequest:
     """Parse `data` as the API that its fields indicate.
 
     Args:
@@ -54,73 +48,86 @@ def parse_detected_request(data: bytes, first_guess: Dialect = CHAT) -> ParsedRe
             and does not change the result.
     """
     request = parse_request(data, first_guess)
-    fields = get_body_fields(request.body)
-    if fields.get("messages", NULL) == NULL:
+    fields = get_request_fields(request)
+    if is_null(fields.get("messages")):
         dialect = RESPONSES if "input" in fields else first_guess
     else:
         if first_guess is RESPONSES:
             request = parse_request(data, CHAT)
-            fields = get_body_fields(request.body)
+            fields = get_request_fields(request)
         dialect = _detect_messages_dialect(fields)
     return request if dialect is request.dialect else parse_request(data, dialect)
 
 
-def _detect_messages_dialect(fields: dict[str, Any]) -> Dialect:
+def get_request_fields(request: ParsedRequest) -> Fields:
+    """Return the top-level fields of `request`, with its conversation as records."""
+    if isinstance(request.data, bytes):
+        return get_fields(request.body)
+    return {**request.data, **get_fields(request.body)}
+
+
+def _detect_messages_dialect(fields: Fields) -> Dialect:
     """Choose among the APIs whose conversation is `fields["messages"]`."""
     items = fields["messages"]
     if type(items) is not list or (items and type(items[0]) is list):
         return CHAT
-    if _is_ollama_request(fields, items):
+    has_ollama_field = has_field(items, "images") or _has_ollama_option(fields)
+    if has_ollama_field and not any(_iter_blocks(items)):
         return DIALECTS["ollama"]
-    if has_item_field(items, "tool_calls"):
+    if has_field(items, "tool_calls"):
         return CHAT
     if (
         _has_system_prompt_field(fields, items)
-        or has_item_field(items, "clear_at")
-        or has_item_field(items, "output_config")
-        or any(map(_is_messages_block, _iter_blocks(items)))
+        or has_field(items, "clear_at")
+        or has_field(items, "output_config")
+        or any(_is_messages_block(block) for block in _iter_blocks(items))
     ):
         return DIALECTS["messages"]
     return CHAT
 
 
-def _is_ollama_request(fields: Fields, items: list[Item]) -> bool:
-    has_ollama_field = has_item_field(items, "images") or any(
-        pattern.match(fields[name])
-        for name, pattern in _OLLAMA_VALUE_PATTERNS.items()
-        if name in fields
+def _has_ollama_option(fields: Fields) -> bool:
+    """Return whether `options`, `keep_alive` or `think` has Ollama's format."""
+    if get_json_type(fields.get("options")) is dict:
+        first_name = next(iter(decode_fields(fields["options"])), "none")
+        if _match_option_name(str(first_name)):
+            return True
+    keep_alive = fields.get("keep_alive")
+    if (
+        get_json_type(keep_alive) in (str, object)
+        and decode_boolean(keep_alive) is None
+    ):
+        return True
+    think = fields.get("think")
+    return decode_boolean(think) is not None or decode_string(think) in (
+        "low",
+        "medium",
+        "high",
     )
-    return has_ollama_field and not any(_iter_blocks(items))
 
 
 def _has_system_prompt_field(fields: Fields, items: list[Item]) -> bool:
     """Return whether `system` is Anthropic's field, and not a dataset's column."""
-    system_prompt = fields.get("system", ABSENT)
-    if not is_non_empty(system_prompt):
+    system_texts = _list_texts(fields.get("system"))
+    if not system_texts:
         return False
     if items and items[0].role in _INSTRUCTION_ROLES and "max_tokens" not in fields:
         return False
-    system_texts = list(_iter_texts(system_prompt))
-    return bool(system_texts) and not any(
-        list(_iter_texts(item.content)) == system_texts
+    return not any(
+        _list_texts(item.content) == system_texts
         for item in items
         if item.role in _INSTRUCTION_ROLES
     )
 
 
-def _iter_texts(content: Content) -> Iterator[str]:
+def _list_texts(content: Value) -> list[str]:
     texts, _ = parse_content(content)
-    for text in texts:
-        yield decode_string(Raw(b'"%b"' % bytes(text.escaped)))
+    return [decode_string(text.string) for text in texts]
 
 
 def _iter_blocks(items: list[Item]) -> Iterator[Block]:
     for item in items:
-        content = item.content
-        if type(content) is list or (
-            type(content) is Raw and _LIST_START.match(content)
-        ):
-            yield from decode_blocks(content)
+        yield from decode_blocks(item.content)
 
 
 def _is_messages_block(block: Block) -> bool:

@@ -1,26 +1,25 @@
 """Rewrites one line of a JSONL file: a batch request or a row."""
 
 from collections.abc import Callable
+from copy import replace
+from functools import lru_cache
 
 from msgspec import Raw
 
-from ..core.dialects import DIALECTS, Dialect
-from ..core.records import DECODE_ERRORS, decode_string, encode_json, is_object
+from ..apis import DIALECTS, Dialect
+from ..body.records import encode_json
+from ..body.values import DECODE_ERRORS, decode_string, get_json_type
 from ..errors import BodyParseError, RequestError
-from ..fitting.backend import Backend
-from ..fitting.blocking import run_blocking
-from ..fitting.resolver import PolicyResolver
+from ..pipeline import Pipeline, call_rewrite_hook
 from ..policy import Policy
-from ..request.parsing import ParsedRequest
-from ..request.rewriting import rewrite_request
 from ..settings import Settings
 from .detection import CHAT
 from .errors import InvalidRowError
 from .rows import Row, parse_row, rewrite_row
-from .training import remove_hoisting
 
-# Never contacted: with no `sender`, only the URL selects the policy.
-_ANTHROPIC: Backend = Backend("https://api.anthropic.com", None)
+_ANTHROPIC_URL = (
+    "https://api.anthropic.com"  # it selects a policy, and is never contacted
+)
 
 
 class LineRewriter:
@@ -38,8 +37,7 @@ class LineRewriter:
         *,
         log: Callable[[str], object] | None = None,
     ) -> None:
-        self._resolver = PolicyResolver(fit=settings.fit, log=log)
-        self._settings = settings
+        self._pipeline = Pipeline(settings, log=log, log_dry_runs=False)
         self._dialect = dialect
         # A file's lines mostly share one API, so this saves a scan on each.
         self._previous_dialect = CHAT
@@ -54,7 +52,7 @@ class LineRewriter:
             row = self._parse_row(line, self._dialect)
             if not row.has_conversation():
                 for envelope_field in ("body", "params"):
-                    if is_object(row.fields.get(envelope_field)):
+                    if get_json_type(row.fields.get(envelope_field)) is dict:
                         return self._rewrite_batch_line(row, envelope_field)
             return self._rewrite_bare_line(row)
         except (BodyParseError, *DECODE_ERRORS) as error:
@@ -75,9 +73,16 @@ class LineRewriter:
     def _rewrite_bare_line(self, row: Row) -> bytes | None:
         row.validate_conversation()
         is_training_row = row.is_training_row()
-        policy = self._resolve_policy(row.request, is_training_row=is_training_row)
-        body, _ = rewrite_row(row, policy, is_training_row=is_training_row)
-        return body
+        resolution = self._pipeline.resolve_offline(
+            row.request.model, row.request.dialect.api
+        )
+        policy = resolution.policy
+        if (
+            is_training_row
+            and "placement" not in resolution.policy_config.explicit_fields
+        ):
+            policy = _remove_hoisting(policy)
+        return self._rewrite_row(row, policy, is_training_row=is_training_row)
 
     def _rewrite_batch_line(self, envelope: Row, envelope_field: str) -> bytes | None:
         dialect = self._dialect
@@ -85,7 +90,7 @@ class LineRewriter:
         if envelope_field == "params":
             dialect = DIALECTS["messages"]
         elif url:
-            dialect = self._settings.routes.match(url.partition("?")[0])
+            dialect = self._pipeline.settings.routes.match(url.partition("?")[0])
             if dialect is None:
                 return None  # another route, such as embeddings
 
@@ -93,30 +98,33 @@ class LineRewriter:
         if dialect is None and "messages" not in row.fields and not row.has_roles():
             return None  # with no URL, an embeddings request looks like Responses
         row.validate_conversation()
-        is_claude = envelope_field == "params" and row.request.model.startswith(
-            "claude"
-        )
-        policy = self._resolve_policy(row.request, _ANTHROPIC if is_claude else None)
-        result = rewrite_request(row.request, policy)
-        if result:
-            return encode_json(envelope.fields | {envelope_field: Raw(result.body)})
+        model = row.request.model
+        is_claude = envelope_field == "params" and model.startswith("claude")
+        backend_url = _ANTHROPIC_URL if is_claude else ""
+        policy = self._pipeline.resolve_offline(
+            model, row.request.dialect.api, backend_url
+        ).policy
+        row.column_row = None  # a batch request's other fields are not conversations
+        body = self._rewrite_row(row, policy, is_training_row=False)
+        if body:
+            return encode_json(envelope.fields | {envelope_field: Raw(body)})
         if envelope.request.had_lone_surrogates and policy.placement != "off":
             return bytes(envelope.request.data)
         return None
 
-    def _resolve_policy(
-        self,
-        request: ParsedRequest,
-        backend: Backend | None = None,
-        *,
-        is_training_row: bool = False,
-    ) -> Policy:
-        api = request.dialect.api
-        config = self._settings.get_policy_config(request.model, api)
-        resolution = run_blocking(
-            self._resolver.resolve_policy(request.model, api, config, backend)
-        )
-        policy = resolution.policy
-        if is_training_row and "placement" not in config.explicit_fields:
-            return remove_hoisting(policy)
-        return policy
+    def _rewrite_row(
+        self, row: Row, policy: Policy, *, is_training_row: bool
+    ) -> bytes | None:
+        body, results = rewrite_row(row, policy, is_training_row=is_training_row)
+        if self._pipeline.report_hook:
+            for result in results:
+                call_rewrite_hook(self._pipeline.report_hook, result)
+        return body  # type: ignore[no-any-return]
+
+
+@lru_cache
+def _remove_hoisting(policy: Policy) -> Policy:
+    """Return `policy` with a placement that moves no instruction ahead of an answer."""
+    if policy.placement in ("hoist", "hoist-only", "hoist-all"):
+        return replace(policy, placement="inline")
+    return policy

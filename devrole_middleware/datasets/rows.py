@@ -1,30 +1,29 @@
 """A row: a request with no batch envelope, or a record of a training set."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from msgspec import Raw, Struct
+from msgspec import Struct
 
-from ..core.dialects import Dialect
-from ..core.records import (
-    NULL,
-    Fields,
-    Item,
-    decode_list,
-    decode_object,
-    is_non_empty,
-)
+from ..apis import Dialect
+from ..body.records import Item, encode_json, has_field
+from ..body.values import Fields, Value, decode_list, decode_object, is_non_empty
+from ..conversation.model import ASSISTANT
 from ..policy import Policy
-from ..request.parsing import ParsedRequest, parse_request
-from ..request.rewriting import RewriteResult, rewrite_request
-from .columns import ColumnRow, has_completion_column, parse_column_row, rewrite_columns
-from .detection import CHAT, RESPONSES, parse_detected_request
+from ..request import ParsedRequest, RewriteResult, parse_request, rewrite_request
+from .columns import (
+    ColumnRow,
+    has_completion_column,
+    parse_column_row,
+    reject_blank_turns,
+    rewrite_columns,
+)
+from .detection import CHAT, RESPONSES, get_request_fields, parse_detected_request
 from .errors import InvalidRowError, ShareGPTError
-from .fields import get_body_fields, has_item_field
-from .training import reject_blank_turns
 
 
 class Row(Struct, gc=False):
-    """A parsed row. Ask about it before `rewrite_row`, which changes its records.
+    """A parsed row.
 
     Attributes:
         fields: The top-level fields of `request`.
@@ -38,15 +37,12 @@ class Row(Struct, gc=False):
     column_row: ColumnRow | None
 
     def has_conversation(self) -> bool:
-        if self.column_row or self.items is not None:
-            return True
-        dialect = self.request.dialect
-        value = self.fields.get(dialect.items_field, NULL)
-        return dialect.coerce_items(value) is not None
+        items = self.request.dialect.get_items(self.request.body)
+        return self.column_row is not None or items is not None
 
     def has_roles(self) -> bool:
         """Return whether each conversation in `items` has an item with a role."""
-        return all(map(self._has_labels, self._list_conversations()))
+        return all(self._has_labels(items) for items in self._list_conversations())
 
     def is_training_row(self, *, may_end_on_prefill: bool = False) -> bool:
         """Return whether the row has an answer, a `weight` or a completion column.
@@ -61,10 +57,10 @@ class Row(Struct, gc=False):
         if self.column_row:
             return self.column_row.has_training_conversation()
         conversations = self._list_conversations()
-        if any(has_item_field(items, "weight") for items in conversations):
+        if any(has_field(items, "weight") for items in conversations):
             return True
         return not may_end_on_prefill and any(
-            self.request.dialect.get_role_sequence(items[-1:]) in ("A", "C")
+            self.request.dialect.list_kinds(items[-1:]) == [ASSISTANT]
             for items in conversations
         )
 
@@ -92,12 +88,16 @@ class Row(Struct, gc=False):
         if any(item.role for item in items):
             return True
         return self.request.dialect is RESPONSES and (
-            has_item_field(items, "type") or has_item_field(items, "id")
+            has_field(items, "type") or has_field(items, "id")
         )
 
 
-def parse_row(data: bytes, dialect: Dialect | None, first_guess: Dialect = CHAT) -> Row:
-    """Parse the JSON object `data`.
+def parse_row(
+    data: bytes | Mapping[str, Any],
+    dialect: Dialect | None,
+    first_guess: Dialect = CHAT,
+) -> Row:
+    """Parse `data`, a JSON object or a mapping.
 
     Args:
         dialect: The row's API; None to detect it.
@@ -111,7 +111,7 @@ def parse_row(data: bytes, dialect: Dialect | None, first_guess: Dialect = CHAT)
         request = parse_detected_request(data, first_guess)
     else:
         request = parse_request(data, dialect)
-    fields = get_body_fields(request.body)
+    fields = get_request_fields(request)
     items = fields.get(request.dialect.items_field)
     if type(items) is not list:
         items = None
@@ -122,17 +122,24 @@ def parse_row(data: bytes, dialect: Dialect | None, first_guess: Dialect = CHAT)
 
 def rewrite_row(
     row: Row, policy: Policy, *, is_training_row: bool
-) -> tuple[bytes | None, list[RewriteResult]]:
+) -> tuple[Any, list[RewriteResult]]:
     """Rewrite every conversation of `row` under `policy`.
 
     Returns:
-        The new row, or None if nothing changed, and the result of each rewrite.
+        The new row, as bytes or as a dict, or None if nothing changed; and the
+        result of each rewrite.
 
     Raises:
         BlankTurnError: A training row would get an unmasked blank assistant turn.
     """
     if row.column_row:
-        return rewrite_columns(row.column_row, policy, is_training_row=is_training_row)
+        fields, results = rewrite_columns(
+            row.column_row, policy, is_training_row=is_training_row
+        )
+        if not results:
+            return None, []
+        is_json = isinstance(row.request.data, bytes)
+        return encode_json(fields) if is_json else fields, results
     result = rewrite_request(row.request, policy)
     if result is None:
         return None, []
@@ -146,12 +153,13 @@ def rewrite_row(
 
 
 def _is_sharegpt(items: list[Any]) -> bool:
-    return (
-        has_item_field(items, "from")
-        and has_item_field(items, "value")
-        and not all(getattr(item, "role", None) for item in items)
-    )
+    if not items or type(items[0]) is list:
+        return False
+    if not (has_field(items, "from") and has_field(items, "value")):
+        return False
+    return not all(item.role for item in items)
 
 
-def _decode_items(body: bytes | memoryview, field_name: str) -> list[Raw]:
-    return decode_list(decode_object(body)[field_name])
+def _decode_items(body: Any, field_name: str) -> Sequence[Value]:
+    fields = decode_object(body) if isinstance(body, bytes) else body
+    return decode_list(fields[field_name])

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ..conversion import Json
+from ..apis import Json
 from .columns import CONVERSATION_COLUMNS
 
 
@@ -16,7 +16,7 @@ def split_batch(batch: Mapping[str, Any], field_names: list[str]) -> list[Json]:
     if not any(type(cell) is list for cell in cells):
         return []
     has_message = any(isinstance(cell, Mapping) and "role" in cell for cell in cells)
-    if has_message or len(set(map(len, columns.values()))) > 1:
+    if has_message or len({len(column) for column in columns.values()}) > 1:
         return []
     return [
         dict(zip(columns, values, strict=True))
@@ -32,7 +32,10 @@ def restore_block_content(old_column: Any, new_column: Any) -> Any:
     if type(old_column) is not list or type(new_column) is not list:
         return new_column
     if any(type(value) is list for value in old_column):
-        return list(map(restore_block_content, old_column, new_column, strict=True))
+        return [
+            restore_block_content(old, new)
+            for old, new in zip(old_column, new_column, strict=True)
+        ]
     old_types = {type(_get_content(message)) for message in old_column}
     if list not in old_types or str in old_types:
         return new_column

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, Self
 
 from msgspec import Raw, json
 
-from ..core.records import ABSENT, DECODE_ERRORS, decode_fields
-from ..request.headers import BODY_HEADERS
-from ..request.parsing import ParsedRequest
+from ..body.headers import BODY_HEADERS
+from ..body.values import ABSENT, DECODE_ERRORS, decode_fields
+from ..request import ParsedRequest
 from .backend import PROBE_TIMEOUT_SECONDS, Backend, Headers, HTTPRequest
 
 _CREDENTIAL_NAME = "auth|key|token|secret"

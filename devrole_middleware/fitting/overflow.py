@@ -12,9 +12,9 @@ from typing import Any
 
 from msgspec import json
 
-from ..conversion import Json
-from ..core.records import DECODE_ERRORS
-from ..request.rewriting import RewriteResult, rewrite_request
+from ..apis import Json
+from ..body.values import DECODE_ERRORS
+from ..request import RewriteResult, rewrite_request
 from .backend import Backend, ProbeError
 from .probing import create_session
 from .resolution import Resolution
@@ -40,7 +40,7 @@ async def hoist_on_overflow(
         load_options: The result of `get_load_options` for the request.
     """
     server = resolution.server
-    has_notes = result.policy.system_role and result.count_actions().get("noted")
+    has_notes = result.policy.system_role and result.report.noted
     if not (has_notes and backend.sender and isinstance(server, Ollama)):
         return result, resolution
     session = create_session(resolution, backend, load_options)

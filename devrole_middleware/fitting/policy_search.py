@@ -21,10 +21,9 @@ from enum import StrEnum
 from itertools import compress, zip_longest
 from typing import NamedTuple
 
-from ..conversion import CONVERTERS
-from ..core.dialects import DIALECTS
-from ..core.repairs import LOSSY_REPAIR_NAMES
+from ..apis import DIALECTS
 from ..policy import REPAIR_NAMES, Placement, Policy
+from ..repairs import LOSSY_REPAIR_NAMES
 from .probe_runner import ProbeRunner, RenderRequests
 from .probes import (
     INSTRUCTION_CODES,
@@ -252,7 +251,7 @@ async def _select_changes(
 
 async def _select_effort_levels(runner: ProbeRunner, policy: Policy) -> Policy:
     """Return `policy` with the accepted levels, if the backend rejects any other."""
-    converter = CONVERTERS[runner.api]
+    converter = DIALECTS[runner.api]
     probes = [
         build_probe("U")._replace(request_fields=converter.build_effort_fields(level))
         for level in converter.effort_levels

@@ -3,8 +3,8 @@
 from copy import replace
 from typing import TYPE_CHECKING
 
-from ..core.repairs import LOSSY_REPAIR_NAMES
 from ..policy import Policy
+from ..repairs import LOSSY_REPAIR_NAMES
 from .backend import FailureKind, ModelKey
 from .model_families import apply_model_family, find_model_family
 from .policy_config import PolicyConfig

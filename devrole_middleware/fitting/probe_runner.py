@@ -5,8 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 
 from msgspec import json
 
-from ..conversion import Json
-from ..core.dialects import DIALECTS
+from ..apis import DIALECTS, Json
 from ..policy import Policy
 from .probes import (
     ARGUMENT_VALUE,

@@ -15,11 +15,9 @@ from typing import Any, NamedTuple
 
 from msgspec import json
 
-from ..conversion import CONVERTERS, Json
-from ..core.dialects import DIALECTS
+from ..apis import DIALECTS, Json
 from ..policy import Policy
-from ..request.parsing import parse_request
-from ..request.rewriting import rewrite_request
+from ..request import parse_request, rewrite_request
 
 INSTRUCTION_CODES = "SKDL"
 CALL_CODES = "CXP"
@@ -183,7 +181,7 @@ def build_probe_request(
     """
     if isinstance(probe, str):
         probe = build_probe(probe)
-    request = CONVERTERS[api].from_chat(probe.messages, list(probe.tools), 1)
+    request = DIALECTS[api].from_chat(probe.messages, list(probe.tools), 1)
     request |= probe.request_fields or {}
     if policy is None:
         return request

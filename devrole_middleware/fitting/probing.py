@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from msgspec import json
 
-from ..conversion import Json
+from ..apis import Json
 from ..policy import Placement
 from .backend import Backend, FailureKind, ProbeError
 from .credentials import ProbeCredentials

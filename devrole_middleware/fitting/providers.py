@@ -2,7 +2,7 @@
 
 import re
 
-from ..core.dialects import DIALECTS
+from ..apis import DIALECTS
 from ..errors import require_choice
 from ..network import get_hostname, split_url
 from ..policy import Placement

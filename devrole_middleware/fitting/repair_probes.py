@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec import json
 
-from ..conversion import Json
+from ..apis import Json
 from .probes import (
     ARGUMENT_VALUE,
     TOOL_NAME,

@@ -19,7 +19,7 @@ from math import inf
 from time import monotonic
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ..core.dialects import DIALECTS
+from ..apis import DIALECTS
 from ..policy import Placement
 from .backend import Backend, FailureKind, ModelKey, Sender
 from .credentials import ProbeCredentials

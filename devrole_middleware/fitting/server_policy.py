@@ -1,6 +1,6 @@
 """The implementation of `Policy.from_server`."""
 
-from ..core.dialects import DIALECTS
+from ..apis import DIALECTS
 from ..errors import ConfigError, require_choice
 from ..policy import PLACEMENTS, Placement, Policy
 from .blocking import run_blocking

@@ -3,15 +3,14 @@
 import logging
 import re
 
-from ..conversion import CONVERTERS
+from ..apis import DIALECTS
 from ..errors import RequestError
 from ..fitting.learning.advice import format_check_command
 from ..fitting.learning.rejections import REJECTION_STATUSES
 from ..fitting.policy_search import Limitation
 from ..pipeline import ProcessedRequest
-from ..request.parsing import ParsedRequest, parse_request
-from ..request.rewriting import RewriteResult
-from ..request.role_sequence import format_role_sequence
+from ..request import ParsedRequest, RewriteResult, parse_request
+from ..role_sequence import format_role_sequence
 from .logs import logger
 from .upstream import Upstream
 
@@ -104,7 +103,7 @@ class AccessLogger:
         # Reading `request.body` scans the body again, which the other APIs can skip.
         if request.dialect.api != "responses":
             return
-        converter = CONVERTERS[request.dialect.api]
+        converter = DIALECTS[request.dialect.api]
         tool_types = converter.find_non_function_tool_types(request.body)
         new_tool_types = tool_types - self._logged_tool_types
         if new_tool_types:
@@ -133,7 +132,7 @@ class AccessLogger:
         if missing_features:
             features = ", or ".join(missing_features)
             return [f"No policy lets this model render {features}"]
-        remedies = CONVERTERS[api].list_advice(request.body, resolution.policy)
+        remedies = DIALECTS[api].list_advice(request.body, resolution.policy)
         url = self._upstream.base_url
         if self._upstream.query:
             url += "?QUERY"

@@ -6,12 +6,12 @@ from functools import lru_cache
 import aiohttp
 from aiohttp import hdrs, web
 
-from ..core.dialects import Dialect
+from ..apis import Dialect
+from ..body.headers import BODY_HEADERS
 from ..errors import BodyTooLargeError
 from ..fitting.backend import UNAVAILABLE_STATUSES, Backend
 from ..fitting.resolver import get_root_url
 from ..pipeline import Pipeline, ProcessedRequest
-from ..request.headers import BODY_HEADERS
 from .access_log import AccessLogger
 from .client import create_probe_sender
 from .config import ProxyConfig

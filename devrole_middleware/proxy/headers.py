@@ -6,7 +6,7 @@ from aiohttp import ClientResponse, hdrs
 from multidict import CIMultiDict, CIMultiDictProxy, istr
 from yarl import URL
 
-from ..conversion import CONVERTERS
+from ..apis import DIALECTS
 from .upstream import Upstream, UpstreamError
 
 type Headers = CIMultiDict[str]
@@ -51,7 +51,7 @@ def build_request_headers(
             if _CREDENTIAL_HEADER_PATTERN.search(name):
                 headers.popall(name, None)
     if api_key:
-        for name, value in CONVERTERS[api].build_auth_headers(api_key).items():
+        for name, value in DIALECTS[api].build_auth_headers(api_key).items():
             headers.setdefault(name, value)  # keeps the client's anthropic-version
     return headers
 

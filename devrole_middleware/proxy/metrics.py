@@ -8,7 +8,7 @@ from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.samples import Sample
 
 from ..fitting.learning.learner import LearningEvent
-from ..request.rewriting import RewriteResult
+from ..request import RewriteResult
 
 _COUNTER_BY_LEARNING_EVENT = {
     LearningEvent.SYNTHETIC_REQUEST: (
@@ -68,9 +68,10 @@ class Metrics:
     def count_rewrite(self, result: RewriteResult) -> None:
         api = result.request.dialect.api
         self._rewrites.labels(api, result.policy.placement).inc()
-        self._rewrite_seconds.observe(result.seconds)
-        for action, count in result.count_actions().items():
-            if count and action != "removed":
+        self._rewrite_seconds.observe(result.report.seconds)
+        for action in ("folded", "hoisted", "noted", "renamed"):
+            count = getattr(result.report, action)
+            if count:
                 self._instructions.labels(action).inc(count)
 
     def count_failure(self, status: int) -> None:

@@ -12,9 +12,8 @@ from contextlib import asynccontextmanager, suppress
 import aiohttp
 from aiohttp import hdrs, web
 
-from ..conversion import CONVERTERS
-from ..core.dialects import Dialect
-from ..core.records import encode_json
+from ..apis import DIALECTS, Dialect
+from ..body.records import encode_json
 from ..errors import ConfigError, RequestError
 from .client import open_client_session
 from .config import ProxyConfig
@@ -155,7 +154,7 @@ def _get_api(dialect: Dialect | None) -> str:
 
 
 def _build_error_response(error: RequestError, dialect: Dialect | None) -> web.Response:
-    converter = CONVERTERS[_get_api(dialect)]
+    converter = DIALECTS[_get_api(dialect)]
     body = encode_json(converter.build_error_body(error))
     return web.Response(status=error.status, body=body, content_type="application/json")
 

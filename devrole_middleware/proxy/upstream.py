@@ -5,8 +5,7 @@ from urllib.parse import unquote
 
 from yarl import URL
 
-from ..conversion import CONVERTERS
-from ..core.dialects import DIALECTS
+from ..apis import DIALECTS
 from ..errors import ConfigError, RequestError
 from ..network import find_forward_proxy, is_http_url, parse_upstream_url
 
@@ -16,12 +15,10 @@ _ENDPOINTS.sort(key=len, reverse=True)
 _UNVERSIONED_ENDPOINTS = tuple(
     dialect.endpoint.removeprefix("/v1")
     for dialect in DIALECTS.values()
-    if CONVERTERS[dialect.api].vendor == "OPENAI"
+    if dialect.vendor == "OPENAI"
 )
 _FIXED_ENDPOINTS = tuple(
-    dialect.endpoint
-    for dialect in DIALECTS.values()
-    if CONVERTERS[dialect.api].vendor != "OPENAI"
+    dialect.endpoint for dialect in DIALECTS.values() if dialect.vendor != "OPENAI"
 )
 _VERSION_SEGMENT_PATTERN = re.compile(r"/(v\d\w*|deployments|backend-api/codex)(/|$)")
 _OLLAMA_PORT = 11434

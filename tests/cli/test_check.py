@@ -5,8 +5,8 @@ from itertools import pairwise
 
 import pytest
 
+from devrole_middleware.apis import DIALECTS
 from devrole_middleware.checking.client import find_key_variable
-from devrole_middleware.core.dialects import DIALECTS
 from devrole_middleware.fitting.probes import Rejection
 from devrole_middleware.proxy.upstream import Upstream
 

@@ -303,7 +303,7 @@ def test_control_characters_are_escaped(flags, target):
         (b'{"messages": [1]}', "no item of 'messages' has a role"),
         (b'{"messages": "hi"}', "no conversation found"),
         (b'{"chosen": [{"role": "user"}]}', "use `devrole rewrite`"),
-        (b'{"a":' + b"[" * 100_000, "nested too deeply"),
+        (b'{"a":' + b"[" * 400_000, "nested too deeply"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

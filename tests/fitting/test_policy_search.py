@@ -5,7 +5,7 @@ import json
 import pytest
 
 from devrole_middleware import Policy, rewrite
-from devrole_middleware.conversion import CONVERTERS
+from devrole_middleware.apis import DIALECTS
 from devrole_middleware.fitting.blocking import run_blocking
 from devrole_middleware.fitting.policy_search import (
     Limitation,
@@ -49,7 +49,7 @@ class ScriptedBackend:
 def search_template(name, api="chat", base_policy=DEFAULT_POLICY, **options):
     renderer = load_renderer(TEMPLATES / f"{name}.jinja")
     render = make_batch_renderer(
-        lambda request: renderer.render_conversation(*CONVERTERS[api].to_chat(request))
+        lambda request: renderer.render_conversation(*DIALECTS[api].to_chat(request))
     )
     return run_blocking(search_policy(render, base_policy, api, **options))
 
@@ -113,7 +113,7 @@ def test_fitted_policy_does_not_repeat_the_tools(name, feature, api):
     path = TEMPLATES / f"{name}.jinja"
     policy = Policy.from_template(path, "inline")
     prompt, plain_prompt = (
-        load_renderer(path).render_conversation(*CONVERTERS[api].to_chat(request))
+        load_renderer(path).render_conversation(*DIALECTS[api].to_chat(request))
         for request in (
             rewrite(build_loop_request(api, feature), api, policy),
             build_loop_request(api),

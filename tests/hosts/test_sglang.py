@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 
-from devrole_middleware.conversion import CONVERTERS
+from devrole_middleware.apis import DIALECTS
 from devrole_middleware.fitting.servers.vllm import Sglang
 
 from ..support.conversations import V1_APIS, build_request, find_markers
@@ -32,7 +32,7 @@ def fetch_prompt(target, api, request):
     response = post_request(target, api, request)
     if response.is_error:
         return response
-    return CONVERTERS[api].parse_completion(response.json()).text
+    return DIALECTS[api].parse_completion(response.json()).text
 
 
 @pytest.fixture(scope="module", params=["qwen3_8", "llama3_1"])

@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 
-from devrole_middleware.conversion import CONVERTERS
+from devrole_middleware.apis import DIALECTS
 
 from ..support.conversations import V1_APIS, build_request
 from ..support.history_prompts import find_history_errors
@@ -33,7 +33,7 @@ def mistral():
 
 @pytest.mark.parametrize("api", V1_APIS)
 def test_qwen_accepts_every_effort_level(qwen, api):
-    converter = CONVERTERS[api]
+    converter = DIALECTS[api]
     prompts = {
         level: fetch_vllm_prompt(
             qwen, api, build_request("U", api, **converter.build_effort_fields(level))

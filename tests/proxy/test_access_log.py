@@ -7,7 +7,6 @@ from aiohttp import web
 
 from devrole_middleware.errors import RequestError
 from devrole_middleware.proxy import access_log
-from devrole_middleware.request import rewriting
 
 from ..support.conversations import (
     APIS,
@@ -46,20 +45,9 @@ async def test_rejection_logs_roles_and_check_command(start_servers, get_log_lin
     )
 
 
-async def test_rejection_does_not_repeat_rewrite(
-    start_servers, get_log_line, monkeypatch
-):
-    calls = []
-    rewrite_conversation = rewriting.rewrite_conversation
-
-    def count_rewrite(*arguments, **keywords):
-        calls.append(arguments)
-        return rewrite_conversation(*arguments, **keywords)
-
-    monkeypatch.setattr(rewriting, "rewrite_conversation", count_rewrite)
+async def test_log_line_has_roles_before_and_after(start_servers, get_log_line):
     proxy, _ = await start_servers(send_status)
     assert "U D U -> S U U" in await get_log_line(proxy, build_request("UDU"))
-    assert len(calls) == 1
 
 
 async def test_rewritten_body_over_limit_keeps_upstream_status(

@@ -10,8 +10,7 @@ import httpx
 import pytest
 
 from devrole_middleware import Policy
-from devrole_middleware.conversion import CONVERTERS
-from devrole_middleware.core.dialects import DIALECTS
+from devrole_middleware.apis import DIALECTS
 from devrole_middleware.errors import ConfigError
 from devrole_middleware.fitting.backend import Backend, HTTPResponse
 from devrole_middleware.fitting.blocking import run_blocking
@@ -129,7 +128,7 @@ def test_effort_level_that_qwen_lacks_is_fitted_on_each_api(reasoning_mode):
         run_proxy(llama.url) as proxy,
     ):
         for api in V1_APIS:
-            effort_fields = CONVERTERS[api].build_effort_fields("high")
+            effort_fields = DIALECTS[api].build_effort_fields("high")
             request = build_request("US", api, **effort_fields)
             assert "is not supported" in post_request(llama, api, request).text
             prompt = fetch_llama_prompt(llama, proxy, api, request)

@@ -17,8 +17,7 @@ import pytest
 from gguf.scripts.gguf_new_metadata import MetadataDetails, copy_with_new_metadata
 
 from devrole_middleware import DevRoleTransport, rewrite
-from devrole_middleware.conversion import CONVERTERS
-from devrole_middleware.core.dialects import DIALECTS
+from devrole_middleware.apis import DIALECTS
 from devrole_middleware.fitting.probes import (
     TOOLS,
     build_calls,
@@ -124,7 +123,7 @@ def server_and_directory(request):
 def send_request(url, model, messages, *, is_streamed):
     """Return whether the response contains generated text."""
     tools = TOOLS if any("tool_calls" in each for each in messages) else []
-    body = CONVERTERS["chat"].from_chat(messages, tools, 2)
+    body = DIALECTS["chat"].from_chat(messages, tools, 2)
     body |= {"model": str(model), "stream": is_streamed, "temperature": 0}
     response = httpx.post(f"{url}/v1/chat/completions", json=body, timeout=600)
     return response.status_code == 200 and bool(
@@ -173,7 +172,7 @@ def test_rejection_corrects_an_emulation_that_is_wrong_about_effort(
     reasoning_llama, monkeypatch, caplog, api
 ):
     """Qwen3.8 rejects `high`, but the probes show that every level is ignored."""
-    effort_fields = CONVERTERS[api].build_effort_fields("high")
+    effort_fields = DIALECTS[api].build_effort_fields("high")
     render_request = LlamaCpp.render_request
 
     async def render_without_effort(server, session, request):

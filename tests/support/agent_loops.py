@@ -1,6 +1,6 @@
 """A long tool loop, whose prompt shows what a policy costs the backend."""
 
-from devrole_middleware.conversion import CONVERTERS
+from devrole_middleware.apis import DIALECTS
 
 from .histories import TOOLS, build_calls, build_message, build_result
 
@@ -32,7 +32,7 @@ def build_loop_request(api, feature=None):
         if feature == "reminders":
             messages.append(build_message("system", text))
     tools = [{"type": "function", "function": _FUNCTION}]
-    return CONVERTERS[api].from_chat(messages, tools, 1) | {"model": "m"}
+    return DIALECTS[api].from_chat(messages, tools, 1) | {"model": "m"}
 
 
 def check_loop_prompt(prompt, plain_prompt):

@@ -13,7 +13,7 @@ import json
 import re
 
 from devrole_middleware import rewrite
-from devrole_middleware.core.dialects import DIALECTS
+from devrole_middleware.apis import DIALECTS
 
 APIS = tuple(DIALECTS)
 V1_APIS = ("chat", "responses", "messages")  # those that llama.cpp and vLLM serve

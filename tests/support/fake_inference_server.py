@@ -15,7 +15,7 @@ from starlette.applications import Starlette
 from starlette.responses import Response
 from starlette.routing import Route
 
-from devrole_middleware.conversion import CONVERTERS
+from devrole_middleware.apis import DIALECTS
 from devrole_middleware.fitting.backend import HTTPRequest, HTTPResponse
 from devrole_middleware.fitting.templates.jinja import TemplateRenderer
 from devrole_middleware.fitting.templates.sources import load_templates
@@ -166,7 +166,7 @@ class FakeInferenceServer:
 
     def _render_request(self, template, request):
         api = "messages" if "/messages" in request.path else "chat"
-        messages, tools = CONVERTERS[api].to_chat(request.body)
+        messages, tools = DIALECTS[api].to_chat(request.body)
         if api == "messages":
             messages = self.convert_messages(messages)
         prompt = _render_prompt(template, json.dumps([messages, tools]))

@@ -4,7 +4,7 @@ import json
 import random
 from dataclasses import dataclass, field
 
-from devrole_middleware.conversion import CONVERTERS
+from devrole_middleware.apis import DIALECTS
 
 from .conversations import get_items_field, get_text
 
@@ -59,7 +59,7 @@ def convert_history(messages, api, *, merges_user_messages=False):
     Args:
         merges_user_messages: On Messages, put adjacent results and texts in one item.
     """
-    request = CONVERTERS[api].from_chat(messages, TOOLS, 1)
+    request = DIALECTS[api].from_chat(messages, TOOLS, 1)
     if api == "messages" and merges_user_messages:
         items = []
         for item in request["messages"]:

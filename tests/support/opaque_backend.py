@@ -8,8 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from threading import Thread
 from typing import NamedTuple
 
-from devrole_middleware.conversion import CONVERTERS
-from devrole_middleware.core.dialects import DIALECTS
+from devrole_middleware.apis import DIALECTS
 from devrole_middleware.fitting.backend import HTTPResponse
 from devrole_middleware.fitting.learning.token_counts import parse_generation_response
 from devrole_middleware.fitting.probes import Rejection
@@ -92,7 +91,7 @@ class OpaqueBackend:
         self.headers.append({name.lower(): value for name, value in headers})
         if response := self.intercept(body):
             return response
-        prompt = self.render(*CONVERTERS[api].to_chat(body))
+        prompt = self.render(*DIALECTS[api].to_chat(body))
         if isinstance(prompt, Rejection):
             return self.build_rejection(prompt.message, bool(body.get("stream")))
         self.prompts.append(prompt)

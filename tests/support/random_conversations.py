@@ -3,7 +3,7 @@
 import random
 from itertools import count
 
-from devrole_middleware.conversion import CONVERTERS
+from devrole_middleware.apis import DIALECTS
 from devrole_middleware.fitting.probes import (
     TOOLS,
     build_call_id,
@@ -21,7 +21,7 @@ def generate_request(seed, api, *, has_tools=True):
     rng = random.Random(f"{seed} {api}")
     messages = _generate_messages(rng, api, has_tools)
     has_calls = any("tool_calls" in message for message in messages)
-    request = CONVERTERS[api].from_chat(messages, TOOLS if has_calls else [], 1)
+    request = DIALECTS[api].from_chat(messages, TOOLS if has_calls else [], 1)
     if api == "messages" and rng.random() < 0.7:
         request["messages"] = _merge_user_messages(request["messages"])
     if api == "responses" and rng.random() < 0.4:

@@ -2,7 +2,7 @@
 
 import json
 
-from devrole_middleware.conversion import CONVERTERS
+from devrole_middleware.apis import DIALECTS
 
 from .conversations import find_markers
 from .opaque_backend import OpaqueBackend, Response, build_error
@@ -21,7 +21,7 @@ class RenderBackend(OpaqueBackend):
             self.probes.append((url, {name.lower(): value for name, value in headers}))
         if path != "/apply-template":
             return super().handle_request(url, data, headers)
-        prompt = self.render(*CONVERTERS["chat"].to_chat(json.loads(data)))
+        prompt = self.render(*DIALECTS["chat"].to_chat(json.loads(data)))
         if not isinstance(prompt, str):
             return build_error(400, prompt.message)
         return Response(200, json.dumps({"prompt": prompt}).encode())
@@ -31,6 +31,6 @@ class RenderBackend(OpaqueBackend):
 
     def render_markers(self, request):
         """Return the markers in the prompt for the chat `request`, in order."""
-        prompt = self.render(*CONVERTERS["chat"].to_chat(request))
+        prompt = self.render(*DIALECTS["chat"].to_chat(request))
         assert isinstance(prompt, str), prompt
         return find_markers(prompt)

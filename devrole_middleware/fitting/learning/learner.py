@@ -19,11 +19,10 @@ from typing import NamedTuple
 
 from msgspec import json
 
-from ...conversion import Completion, Json
+from ...apis import Completion, Json
 from ...errors import RequestError
 from ...policy import Policy
-from ...request.parsing import ParsedRequest
-from ...request.rewriting import rewrite_request
+from ...request import ParsedRequest, rewrite_request
 from ..backend import Backend, HTTPResponse, ProbeError, Sender, Task
 from ..credentials import ProbeCredentials, get_load_options
 from ..policy_search import apply_changes, list_change_sets, list_changes

@@ -12,8 +12,8 @@ from typing import Any
 
 from msgspec import DecodeError, json
 
+from ...body.compression import decompress_body
 from ...errors import BodyParseError, RequestError
-from ...request.compression import decompress_body
 
 FIRST_EVENT_TIMEOUT_SECONDS = 2.0
 MAX_PREFIX_BYTES = 64 << 10

@@ -23,7 +23,7 @@ from math import ceil
 
 from msgspec import json
 
-from ...conversion import CONVERTERS, Completion, Json
+from ...apis import DIALECTS, Completion, Json
 from ...policy import EFFORT_LEVELS, Policy
 from ..backend import ProbeError
 from ..policy_search import apply_changes, list_change_sets, list_changes
@@ -162,7 +162,7 @@ class PolicySearch:
         rejected_level = self._get_effort_level(request, base_policy)
         if rejected_level and not self._get_effort_level(request, self._policy):
             levels = {*(base_policy.effort_levels or EFFORT_LEVELS)}
-            levels.add(CONVERTERS[self._api].get_effort_level(request))
+            levels.add(DIALECTS[self._api].get_effort_level(request))
             await self._select_effort_levels(request, levels - {rejected_level})
 
     async def _select_effort_levels(self, request: Json, levels: set[str]) -> None:
@@ -292,7 +292,7 @@ class PolicySearch:
 
     def _get_effort_level(self, request: Json, policy: Policy) -> str:
         body = json.decode(self._rewrite_request(request, policy))
-        return CONVERTERS[self._api].get_effort_level(body)
+        return DIALECTS[self._api].get_effort_level(body)
 
     def _build_request(self, role_sequence: str) -> Json:
         """Build a request for `role_sequence`, with a marker in each parallel call."""

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from msgspec import DecodeError, json
 
-from ...conversion import CONVERTERS, Json
+from ...apis import Json
 from ...policy import EFFORT_LEVELS
-from ...request.parsing import ParsedRequest
+from ...request import ParsedRequest
 from ..probes import (
     TOOL_ARGUMENTS,
     TOOL_NAME,
@@ -113,7 +113,7 @@ def build_synthetic_request(request: ParsedRequest) -> SyntheticRequest | None:
         return None
 
     tools = TOOLS if body.get("tools") else []
-    converter = CONVERTERS[dialect.api]
+    converter = dialect
     synthetic_request = converter.from_chat([], tools, 1)
     copier = _StructureCopier()
     if dialect.system_field and body.get(dialect.system_field):

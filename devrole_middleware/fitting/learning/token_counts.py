@@ -12,8 +12,7 @@ from typing import NamedTuple
 
 from msgspec import json
 
-from ...conversion import CONVERTERS, Completion, Json
-from ...core.dialects import DIALECTS
+from ...apis import DIALECTS, Completion, Json
 from ..backend import HTTPResponse, ProbeError
 from ..probes import (
     MARKER_PATTERN,
@@ -125,7 +124,7 @@ class TokenCountRenderer:
         markers = find_markers(request)
         if outcome is Outcome.UNKNOWN:
             # Assume the most common fault: a late instruction is dropped.
-            messages, _ = CONVERTERS[self.api].to_chat(request)
+            messages, _ = DIALECTS[self.api].to_chat(request)
             late_markers = find_markers(
                 [each for each in messages[1:] if each["role"] in _INSTRUCTION_ROLES]
             )
@@ -176,7 +175,7 @@ class UnexpectedStatusError(ProbeError):
 
 def set_output_limit(request: Json, api: str, max_tokens: int) -> Json:
     """Return a copy of `request` whose output limit is `max_tokens`."""
-    limit_fields = CONVERTERS[api].from_chat([], [], max_tokens)
+    limit_fields = DIALECTS[api].from_chat([], [], max_tokens)
     del limit_fields[DIALECTS[api].items_field]
     return request | limit_fields
 
@@ -196,7 +195,7 @@ def parse_generation_response(
             raise UnexpectedStatusError(status, message)
         return Rejection(message or f"HTTP {status}")
     try:
-        completion = CONVERTERS[api].parse_completion(json.decode(body))
+        completion = DIALECTS[api].parse_completion(json.decode(body))
         return completion._replace(prompt_tokens=int(completion.prompt_tokens))
     except ValueError, LookupError, TypeError, AttributeError, RecursionError:
         raise ProbeError(f"the response is not in the {api} API's format") from None

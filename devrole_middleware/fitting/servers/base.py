@@ -8,8 +8,7 @@ from typing import ClassVar, Self
 
 from msgspec import json
 
-from ...conversion import CONVERTERS, Json
-from ...core.dialects import DIALECTS
+from ...apis import DIALECTS, Json
 from ...policy import Policy
 from ..backend import ProbeError
 from ..probes import (
@@ -179,5 +178,5 @@ def list_block_types(request: Json, api: str) -> list[str]:
 
 
 def _is_plain(request: Json, api: str) -> bool:
-    has_effort_level = CONVERTERS[api].get_effort_level(request)
+    has_effort_level = DIALECTS[api].get_effort_level(request)
     return not has_effort_level and set(list_block_types(request, api)) <= _PLAIN_TYPES

@@ -9,8 +9,8 @@ from typing import Any, ClassVar
 
 from msgspec import json
 
-from ...conversion import CONVERTERS, Json
-from ...conversion.base import build_chat_call, to_chat_tools
+from ...apis import DIALECTS, Json
+from ...apis.base import build_chat_call, to_chat_tools
 
 CONVERSION_ERRORS = (AttributeError, LookupError, TypeError, ValueError)
 
@@ -44,7 +44,7 @@ class ConverterEmulation:
         payload: Json = {"messages": messages}
         if tools:
             payload["tools"] = tools
-        if effort_level := CONVERTERS[api].get_effort_level(request):
+        if effort_level := DIALECTS[api].get_effort_level(request):
             payload["reasoning_effort"] = effort_level
         return payload
 

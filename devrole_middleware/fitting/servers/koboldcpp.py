@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from ...conversion import Json
+from ...apis import Json
 from ..probes import RenderResult
 from .base import InferenceServer
 from .emulation import ConverterEmulation

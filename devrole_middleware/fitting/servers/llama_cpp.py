@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import quote
 
-from ...conversion import Json
+from ...apis import Json
 from ...policy import Policy
 from ..backend import ProbeError
 from ..probes import RenderResult

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from msgspec import json
 
-from ...conversion import Json
+from ...apis import Json
 from ...policy import Policy
 from ..backend import HTTPResponse
 from ..probes import Rejection, RenderResult

@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec import DecodeError, json
 
-from ...conversion import Json
+from ...apis import Json
 from ..backend import (
     PROBE_TIMEOUT_SECONDS,
     UNAVAILABLE_STATUSES,

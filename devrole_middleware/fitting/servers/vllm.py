@@ -4,8 +4,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
-from ...conversion import Json
-from ...core.dialects import DIALECTS
+from ...apis import DIALECTS, Json
 from ..backend import HTTPResult, ProbeError
 from ..probes import Rejection, RenderResult, build_probe_request
 from .base import InferenceServer, list_block_types

@@ -16,7 +16,7 @@ from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from ...conversion import Json
+from ...apis import Json
 from ...errors import ConfigError
 from ...policy import Placement, Policy
 from ..blocking import run_blocking

@@ -10,7 +10,7 @@ import httpx2
 import pytest
 
 from devrole_middleware import DevRoleTransport, Policy
-from devrole_middleware.core.dialects import DIALECTS
+from devrole_middleware.apis import DIALECTS
 from devrole_middleware.fitting.learning import learner
 from devrole_middleware.fitting.learning.learner import (
     LEARNED_POLICY_TTL_SECONDS,

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from devrole_middleware import Policy
-from devrole_middleware.core.dialects import DIALECTS
+from devrole_middleware.apis import DIALECTS
 from devrole_middleware.fitting.backend import ProbeError
 from devrole_middleware.fitting.blocking import run_blocking
 from devrole_middleware.fitting.learning.search import (

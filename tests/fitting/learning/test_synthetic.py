@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from devrole_middleware.core.dialects import DIALECTS
+from devrole_middleware.apis import DIALECTS
 from devrole_middleware.fitting.learning.synthetic import (
     MAX_OBJECT_COUNT,
     build_synthetic_request,
@@ -15,7 +15,7 @@ from devrole_middleware.fitting.probes import (
     build_probe_request,
     find_markers,
 )
-from devrole_middleware.request.parsing import parse_request
+from devrole_middleware.request import parse_request
 
 USER = {"role": "user", "content": "Hi"}
 FIELD_NAMES = re.findall(

@@ -2,8 +2,7 @@ import json
 
 import pytest
 
-from devrole_middleware.conversion import Completion
-from devrole_middleware.core.dialects import DIALECTS
+from devrole_middleware.apis import DIALECTS, Completion
 from devrole_middleware.fitting.backend import ProbeError
 from devrole_middleware.fitting.blocking import run_blocking
 from devrole_middleware.fitting.learning.token_counts import (

@@ -1,0 +1,314 @@
+"""OpenAI Chat Completions."""
+
+from typing import Any, ClassVar
+
+from ..body.records import (
+    Body,
+    Item,
+    Label,
+    RawValue,
+    Record,
+    build_record,
+    create_list_decoder,
+    declare_record,
+    get_fields,
+    is_malformed,
+    to_record,
+)
+from ..body.scanner import Scanner
+from ..body.values import ABSENT, decode_fields, get_json_type, is_non_empty, is_null
+from ..conversation.model import (
+    ASSISTANT,
+    NO_RECORD,
+    OTHER,
+    RESULT,
+    Kind,
+    Message,
+    Part,
+    ToolCall,
+    ToolResult,
+    ToolType,
+)
+from .base import (
+    KIND_BY_ROLE,
+    Completion,
+    Dialect,
+    Json,
+    get_content_text,
+    update_record,
+    write_message,
+)
+
+# OpenAI's fields, then those of vLLM, llama.cpp and the gateways.
+_BODY_NAMES = """stream stream_options tool_choice parallel_tool_calls temperature top_p
+    max_tokens max_completion_tokens stop n seed user presence_penalty frequency_penalty
+    logit_bias logprobs top_logprobs response_format verbosity store metadata
+    service_tier prompt_cache_key safety_identifier top_k min_p repetition_penalty
+    thinking provider"""
+CHAT_KIND_BY_ROLE: dict[object, Kind] = {
+    **KIND_BY_ROLE,
+    "tool": RESULT,
+    "function": RESULT,
+}
+# Servers read these as strings, and fail on null.
+_STRING_FIELDS = ("name", "tool_call_id", "reasoning_content", "reasoning")
+
+
+@declare_record
+class ChatBody(Body):
+    tools: RawValue = ABSENT
+    reasoning: RawValue = ABSENT
+    reasoning_effort: RawValue = ABSENT
+    chat_template_kwargs: RawValue = ABSENT
+    add_generation_prompt: RawValue = ABSENT
+    continue_final_message: RawValue = ABSENT
+
+
+@declare_record
+class ChatItem(Item):
+    name: RawValue = ABSENT
+    tool_calls: RawValue = ABSENT
+    tool_call_id: RawValue = ABSENT
+    function_call: RawValue = ABSENT
+    reasoning_content: RawValue = ABSENT
+    reasoning: RawValue = ABSENT
+
+
+@declare_record
+class _Function(Record):
+    name: RawValue = ABSENT
+    arguments: RawValue = ABSENT
+
+
+@declare_record
+class _Call(Record):
+    core_fields = ("type",)
+
+    type: Label = ABSENT
+    id: RawValue = ABSENT
+    function: _Function = ABSENT
+    index: RawValue = ABSENT
+
+
+_decode_calls = create_list_decoder(_Call)
+
+
+class ChatDialect(Dialect):
+    """Chat Completions.
+
+    Attributes:
+        result_name_field: The field of a tool message that names its tool.
+        has_call_types: A call with no `type` is in a deprecated format.
+    """
+
+    api = "chat"
+    endpoint = "/v1/chat/completions"
+    routes: ClassVar[tuple[str, ...]] = (
+        "/chat/completions",
+        "/chat/completions/batch",
+        "/invocations",  # SageMaker's route in vLLM and SGLang
+        # So that a token count agrees with the real request:
+        "/chat/completions/input_tokens",
+        "/tokenize",
+        "/apply-template",
+    )
+    scanner = Scanner(
+        ChatBody,
+        ChatItem,
+        body_names=_BODY_NAMES,
+        item_names="cache_control",
+        labels={"role": CHAT_KIND_BY_ROLE},
+    )
+    supports_batches = True
+    argument_types: ClassVar[tuple[type, ...]] = (str, dict)  # transformers takes both
+    reasoning_fields: ClassVar[tuple[str, ...]] = ("reasoning_content", "reasoning")
+    may_require_reasoning = True
+    effort_paths: ClassVar[tuple[tuple[str, ...], ...]] = (
+        ("reasoning_effort",),
+        ("reasoning", "effort"),
+        ("chat_template_kwargs", "reasoning_effort"),
+    )
+    result_name_field: ClassVar[str] = "name"
+    has_call_types: ClassVar[bool] = True
+
+    def cancel_prefill(self, body: Any) -> bool:
+        if not is_non_empty(body.continue_final_message):
+            return True
+        if type(body.messages[0]) is list:  # the batch's conversations share the fields
+            return False
+        body.continue_final_message = ABSENT
+        body.add_generation_prompt = ABSENT
+        return True
+
+    def list_kinds(self, items: list[Any]) -> list[Kind]:
+        return [CHAT_KIND_BY_ROLE.get(item.role, OTHER) for item in items]
+
+    def parse_items(self, items: list[ChatItem], start: int, end: int) -> list[Part]:
+        parts: list[Part] = []
+        for index in range(start, end):
+            item = items[index]
+            role = item.role
+            kind = CHAT_KIND_BY_ROLE.get(role, OTHER)
+            if kind is RESULT:
+                tool_type: ToolType = "function" if role == "tool" else "legacy"
+                name = getattr(item, self.result_name_field)
+                parts.append(
+                    ToolResult(
+                        item,
+                        index,
+                        kind,
+                        item.content,
+                        tool_type,
+                        item.tool_call_id,
+                        name,
+                    )
+                )
+                continue
+            message = Message(item, index, kind, item.content, role)
+            if kind is ASSISTANT and item.tool_calls is not ABSENT:
+                calls = self._parse_calls(item)
+                if calls is None:
+                    message.opaque_call_ids = ("",)
+                else:
+                    message.calls = calls
+            elif kind is OTHER and (not role or is_non_empty(item.tool_calls)):
+                message.opaque_call_ids = ("",)
+            parts.append(message)
+        return parts
+
+    def _parse_calls(self, item: ChatItem) -> list[ToolCall] | None:
+        """Return the calls of `item`; None if one of them cannot be read."""
+        records = _decode_calls(item.tool_calls)
+        if not records and get_json_type(item.tool_calls) is not list:
+            return [] if is_null(item.tool_calls) else None
+        calls = []
+        for record in records:
+            function: Any = record.function
+            if type(function) is not _Function:
+                function = to_record({} if function is ABSENT else function, _Function)
+                if is_malformed(record) or is_malformed(function):
+                    return None
+            call = ToolCall(
+                record,
+                None,
+                ASSISTANT,
+                ABSENT,
+                "function",
+                record.id,
+                function.name,
+                function.arguments,
+            )
+            if record.type != "function" or function.name is ABSENT:
+                self._classify_call(call)
+            calls.append(call)
+        return calls
+
+    def _classify_call(self, call: ToolCall) -> None:
+        """Set the type of a `call` that is not plainly a function's."""
+        record = call.record
+        custom = decode_fields(get_fields(record).get("custom"))
+        if record.type == "custom" and custom and self.has_call_types:
+            call.tool_type = "custom"
+            call.name = custom.get("name", ABSENT)
+            call.arguments = custom.get("input", ABSENT)
+        elif call.name is ABSENT:
+            call.tool_type = "built-in"
+        elif not record.type and self.has_call_types:
+            call.tool_type = "legacy"
+
+    def write_part(self, part: Part) -> Any:
+        if isinstance(part, ToolResult):
+            return self._write_result(part)
+        assert isinstance(part, Message)
+        item = write_message(part)
+        if part.calls:
+            calls = [self._write_call(call) for call in part.calls]
+            return build_record(ChatItem, get_fields(item) | {"tool_calls": calls})
+        if part.kind is ASSISTANT and self._parse_calls(part.record):  # they have moved
+            return item.__replace__(tool_calls=ABSENT)
+        return item
+
+    def _write_result(self, result: ToolResult) -> Any:
+        record = result.record
+        role = "function" if result.tool_type == "legacy" else "tool"
+        item = update_record(
+            record, role=role, content=result.content, tool_call_id=result.call_id
+        )
+        is_named = result.call_id is ABSENT or self.result_name_field != "name"
+        if record is NO_RECORD and is_named:
+            return update_record(item, **{self.result_name_field: result.name})
+        return item
+
+    def _write_call(self, call: ToolCall) -> Any:
+        record = call.record
+        if not call.is_changed:
+            return record
+        if call.tool_type not in ("function", "legacy"):
+            return update_record(record, id=call.id)
+        fields = get_fields(record)
+        function = to_record(fields.get("function", {}), _Function)
+        if record.type == "custom" and "custom" in fields and self.has_call_types:
+            function = to_record(fields.pop("custom"), _Function).__replace__(
+                input=ABSENT
+            )
+            fields["type"] = "function"
+        elif call.tool_type == "function" and not record.type and self.has_call_types:
+            fields["type"] = "function"
+        function = update_record(function, arguments=call.arguments)
+        return update_record(build_record(_Call, fields), id=call.id, function=function)
+
+    def remove_invalid_fields(self, parts: list[Part]) -> bool:
+        is_changed = False
+        for part in parts:
+            item = part.record
+            for name in _STRING_FIELDS:
+                value = getattr(item, name)
+                if value is not ABSENT and is_null(value):
+                    part.update_fields(**{name: ABSENT})
+                    is_changed = True
+            calls = item.tool_calls
+            if calls is ABSENT or part.calls:
+                continue
+            if get_json_type(calls) is list and not is_non_empty(calls):
+                part.update_fields(tool_calls=ABSENT)
+                is_changed = True
+        return is_changed
+
+    def get_legacy_call(self, message: Message) -> ToolCall | None:
+        value = message.record.function_call
+        if value is ABSENT or not decode_fields(value):
+            return None
+        function = to_record(value, _Function)
+        record = build_record(_Call, {"type": "function", "function": value})
+        return ToolCall(
+            record,
+            None,
+            ASSISTANT,
+            ABSENT,
+            "function",
+            ABSENT,
+            function.name,
+            function.arguments,
+        )
+
+    def remove_legacy_call(self, message: Message) -> None:
+        message.update_fields(function_call=ABSENT)
+
+    def from_chat(
+        self, messages: list[Json], tools: list[Json], max_tokens: int
+    ) -> Json:
+        request = {"messages": messages, "max_tokens": max_tokens}
+        return request | {"tools": tools} if tools else request
+
+    def to_chat(self, request: Json) -> tuple[list[Json], list[Json]]:
+        return request["messages"], request.get("tools") or []
+
+    def parse_completion(self, response: Json) -> Completion:
+        choice = response["choices"][0]
+        usage = response.get("usage") or {}
+        is_complete = choice.get("finish_reason") not in ("error", "content_filter")
+        return Completion(
+            get_content_text(choice["message"].get("content")),
+            is_complete,
+            usage.get("prompt_tokens") or 0,
+        )

@@ -1,0 +1,404 @@
+"""Anthropic Messages. Tool calls and results are blocks of messages."""
+
+from typing import Any
+
+from ..body.records import Block, Body, Item, RawValue, declare_record, decode_blocks
+from ..body.scanner import Scanner
+from ..body.values import ABSENT, decode_fields, decode_string, is_non_empty
+from ..conversation.content import (
+    Text,
+    is_readable,
+    merge_values,
+    parse_content,
+    to_blocks,
+)
+from ..conversation.model import (
+    ASSISTANT,
+    OTHER,
+    RESULT,
+    USER,
+    Instruction,
+    Kind,
+    Message,
+    Part,
+    RequestContext,
+    SystemLocation,
+    ToolCall,
+    ToolResult,
+    build_message,
+)
+from ..errors import RequestError
+from ..policy import Policy
+from .base import (
+    KIND_BY_ROLE,
+    Completion,
+    Dialect,
+    Json,
+    copy_field,
+    decode_arguments,
+    get_content_text,
+    update_record,
+    write_message,
+)
+
+TOOL_CHANGE_TYPES = ("tool_addition", "tool_removal")
+
+_BODY_NAMES = """max_tokens stream tool_choice temperature top_p top_k stop_sequences
+    metadata thinking context_management safeguards service_tier container mcp_servers
+    cache_control speed anthropic_version"""
+# A result that moved into a user turn would be taken for a real one.
+_EXEMPT_BLOCK_TYPES = (*TOOL_CHANGE_TYPES, "tool_result")
+_ERROR_TYPES = {
+    400: "invalid_request_error",
+    413: "request_too_large",
+    504: "timeout_error",
+}
+
+
+@declare_record
+class MessagesBody(Body):
+    system: RawValue = ABSENT
+    tools: RawValue = ABSENT
+    thread: RawValue = ABSENT
+    output_config: RawValue = ABSENT
+
+
+@declare_record
+class MessagesItem(Item):
+    name: RawValue = ABSENT
+    clear_at: RawValue = ABSENT
+    output_config: RawValue = ABSENT
+
+
+class MessagesDialect(Dialect):
+    api = "messages"
+    endpoint = "/v1/messages"
+    routes = ("/v1/messages", "/v1/messages/count_tokens")
+    scanner = Scanner(
+        MessagesBody,
+        MessagesItem,
+        body_names=_BODY_NAMES,
+        labels={"role": KIND_BY_ROLE},
+        decodes_blocks=True,
+    )
+    system_field = "system"
+    separate_fields = ("clear_at", "output_config")
+    has_developer_role = False
+    schema_field = "input_schema"
+    effort_paths = (("output_config", "effort"),)
+    effort_levels = ("low", "medium", "high", "xhigh", "max")
+    vendor = "ANTHROPIC"
+
+    def get_context(
+        self, body: MessagesBody, policy: Policy, is_frame: bool
+    ) -> RequestContext:
+        thread_type = decode_string(decode_fields(body.thread).get("type"))
+        # Nothing can be hoisted into a malformed `system`, as in a continuation.
+        is_continuation = thread_type == "continue" or not is_readable(body.system)
+        return RequestContext(
+            SystemLocation.FIELD,
+            is_continuation,
+            extends_stored=is_continuation,
+            keeps_lone_system=False,
+        )
+
+    def extend_system_prompt(self, body: MessagesBody, texts: list[Text]) -> None:
+        own_texts, other_blocks = parse_content(body.system)
+        body.system = self.fold_texts(own_texts + texts)
+        if other_blocks:
+            body.system = to_blocks(body.system, "text") + other_blocks
+
+    def list_kinds(self, items: list[MessagesItem]) -> list[Kind]:
+        return [KIND_BY_ROLE.get(item.role, OTHER) for item in items]
+
+    def parse_items(
+        self, items: list[MessagesItem], start: int, end: int
+    ) -> list[Part]:
+        parts: list[Part] = []
+        for index in range(start, end):
+            item = items[index]
+            kind = KIND_BY_ROLE.get(item.role, OTHER)
+            message = Message(item, index, kind, item.content, item.role)
+            if kind is USER:
+                parts += _split_results(message)
+                continue
+            if kind is ASSISTANT:
+                _split_calls(message)
+            elif kind is OTHER:
+                blocks = decode_blocks(item.content)
+                calls = [block for block in blocks if block.type == "tool_use"]
+                message.opaque_call_ids = [decode_string(call.id) for call in calls]
+            parts.append(message)
+        return parts
+
+    def write_parts(self, parts: list[Part]) -> list[Any]:
+        # Each run of results that share a holder first becomes one message.
+        messages: list[Part] = []
+        results: list[ToolResult] = []
+        for part in parts:
+            if results:
+                holder = results[0].holder
+                if type(part) is not ToolResult or part.holder is not holder:
+                    messages.append(_join_results(results, has_content=part is holder))
+                    results = []
+                    if part is holder:
+                        continue
+            if type(part) is ToolResult:
+                results.append(part)
+            else:
+                messages.append(part)
+        if results:
+            messages.append(_join_results(results, has_content=False))
+        return super().write_parts(messages)
+
+    def write_part(self, part: Part) -> Any:
+        assert isinstance(part, Message)
+        item = write_message(part)
+        if not part.calls:
+            return item
+        calls = [_write_call(call) for call in part.calls]
+        return item.__replace__(content=to_blocks(part.content, "text") + calls)
+
+    def is_exempt(self, message: Message, media: list[Block]) -> bool:
+        if any(block.type in _EXEMPT_BLOCK_TYPES for block in media):
+            return True
+        return super().is_exempt(message, media)
+
+    def find_expired(
+        self, instructions: list[Instruction], items: list[MessagesItem]
+    ) -> set[int]:
+        if all(entry.message.record.clear_at is ABSENT for entry in instructions):
+            return set()
+        indexes = set()
+        has_later_user = False
+        is_signed = False  # a change before a signed block invalidates its signature
+        for index in reversed(range(len(items))):
+            item = items[index]
+            if item.role == "user":
+                has_later_user = True
+                is_signed = False
+            elif item.role == "assistant":
+                is_signed = is_signed or _has_signed_block(item)
+            elif (
+                has_later_user
+                and not is_signed
+                and decode_string(item.clear_at) == "next_user_message"
+            ):
+                indexes.add(index)
+        return indexes
+
+    def merge_settings(
+        self, body: MessagesBody, instructions: list[Instruction]
+    ) -> None:
+        updates: list[tuple[str, Any]] = []
+        for instruction in instructions:
+            value = instruction.message.record.output_config
+            if value is not ABSENT and is_non_empty(value):
+                updates += decode_fields(value).items()
+        if updates:
+            fields = {name: value for name, value in updates if is_non_empty(value)}
+            body.output_config = decode_fields(body.output_config) | fields
+
+    def accepts_note(self, turn: Part, items: list[MessagesItem]) -> bool:
+        if (
+            turn.kind is RESULT
+            and turn.index
+            and _follows_program_call(items, turn.index)
+        ):
+            return False
+        return super().accepts_note(turn, items)
+
+    def requires_blocks(self, message: Message) -> bool:
+        return bool(message.calls) or message.result_offset is not None
+
+    def append_note(self, result: ToolResult, note: Text) -> None:
+        if "cache_control" in note.fields:  # the API rejects it inside the content
+            fields = dict(note.fields)
+            values = [result.record.cache_control, fields.pop("cache_control")]
+            result.update_fields(cache_control=merge_values("cache_control", values))
+            note = Text(note.string, fields)
+        super().append_note(result, note)
+
+    def from_chat(
+        self, messages: list[Json], tools: list[Json], max_tokens: int
+    ) -> Json:
+        items = [_from_chat_message(message) for message in messages]
+        request: Json = {"messages": items, "max_tokens": max_tokens}
+        if len(items) > 1 and items[0]["role"] == "system":
+            request["system"] = items.pop(0)["content"]
+        for tool in tools:
+            function = dict(tool["function"])
+            function["input_schema"] = function.pop("parameters")
+            request.setdefault("tools", []).append(function)
+        return request
+
+    def parse_completion(self, response: Json) -> Completion:
+        usage = response.get("usage") or {}
+        usage_fields = (
+            "input_tokens",
+            "cache_read_input_tokens",
+            "cache_creation_input_tokens",
+        )
+        return Completion(
+            get_content_text(response["content"]),
+            True,
+            sum(usage.get(name) or 0 for name in usage_fields),
+        )
+
+    def build_auth_headers(self, api_key: str) -> dict[str, str]:
+        headers = super().build_auth_headers(api_key) | {
+            "anthropic-version": "2023-06-01"
+        }
+        return headers | ({"x-api-key": api_key} if api_key else {})
+
+    def build_error_body(self, error: RequestError) -> Json:
+        error_type = _ERROR_TYPES.get(error.status, "api_error")
+        return {"type": "error", "error": {"type": error_type, "message": str(error)}}
+
+
+def _split_calls(message: Message) -> None:
+    """Move the `tool_use` blocks of `message` from its content to its calls."""
+    calls = []
+    other_blocks = []
+    for block in decode_blocks(message.content):
+        if block.type == "tool_use":
+            calls.append(
+                ToolCall(
+                    block,
+                    None,
+                    ASSISTANT,
+                    ABSENT,
+                    "function",
+                    block.id,
+                    block.name,
+                    block.input,
+                )
+            )
+        else:
+            other_blocks.append(block)
+    if calls:
+        message.calls = calls
+        message.content = other_blocks
+
+
+def _split_results(message: Message) -> list[Part]:
+    """Return the results in `message`, and then `message` if it has other content."""
+    parts: list[Part] = []
+    other_blocks: list[Block] = []
+    for block in decode_blocks(message.content):
+        if block.type == "tool_result":
+            message.result_offset = len(other_blocks)
+            parts.append(
+                ToolResult(
+                    block,
+                    message.index,
+                    RESULT,
+                    block.content,
+                    "function",
+                    block.tool_use_id,
+                    block.name,
+                    message,
+                    len(other_blocks),
+                )
+            )
+        else:
+            other_blocks.append(block)
+    if not parts:
+        return [message]
+    message.content = other_blocks
+    if other_blocks:
+        parts.append(message)
+    return parts
+
+
+def _join_results(results: list[ToolResult], *, has_content: bool) -> Message:
+    """Return the user message of `results`, with their holder's other blocks or not."""
+    holder = results[0].holder or build_message("user", [])
+    is_changed = holder.is_changed
+    other_blocks = holder.content if has_content else []
+    blocks: list[Block] = []
+    offset = 0
+    for result in results:
+        if result.offset > offset:
+            blocks += other_blocks[offset : result.offset]
+            offset = result.offset
+        block = result.record
+        if result.is_changed:
+            block = update_record(
+                block,
+                type="tool_result",
+                tool_use_id=result.call_id,
+                content=result.content,
+            )
+            is_changed = True
+        blocks.append(block)
+    blocks += other_blocks[offset:]
+    return Message(
+        holder.record, holder.index, USER, blocks, "user", is_changed=is_changed
+    )
+
+
+def _write_call(call: ToolCall) -> Any:
+    if not call.is_changed:
+        return call.record
+    return update_record(call.record, id=call.id, input=call.arguments)
+
+
+def _has_signed_block(item: MessagesItem) -> bool:
+    return any(
+        block.type == "redacted_thinking" or is_non_empty(block.signature)
+        for block in decode_blocks(item.content)
+    )
+
+
+def _follows_program_call(items: list[MessagesItem], index: int) -> bool:
+    """Return whether a program reads the result at `index`. Only its call says so."""
+    index -= 1
+    while index > 0 and items[index].role == "system":
+        index -= 1
+    for block in decode_blocks(items[index].content):
+        if block.caller is not ABSENT:
+            caller_type = decode_string(decode_fields(block.caller).get("type"))
+            if caller_type not in ("", "direct"):
+                return True
+    return False
+
+
+def _from_chat_message(message: Json) -> Json:
+    content = message.get("content")
+    if isinstance(content, list):
+        content = [_from_chat_block(block) for block in content]
+    if message["role"] == "tool":
+        result_id = copy_field(message, "tool_call_id", "tool_use_id")
+        result = {"type": "tool_result", **result_id, "content": content}
+        return {"role": "user", "content": [result]}
+    if not (message.get("tool_calls") or message.get("reasoning_content")):
+        return {"role": message["role"], "content": content}
+
+    blocks = []
+    reasoning = message.get("reasoning_content")
+    if reasoning:
+        blocks.append({"type": "thinking", "thinking": reasoning, "signature": ""})
+    if isinstance(content, list):
+        blocks += content
+    elif content:
+        blocks.append({"type": "text", "text": content})
+    for call in message.get("tool_calls") or ():
+        blocks.append(
+            {
+                "type": "tool_use",
+                **copy_field(call, "id", "id"),
+                "name": call["function"]["name"],
+                "input": decode_arguments(call["function"]["arguments"]),
+            }
+        )
+    return {"role": message["role"], "content": blocks}
+
+
+def _from_chat_block(block: Json) -> Json:
+    if block["type"] != "image_url":
+        return block
+    header, _, data = block["image_url"]["url"].partition(";base64,")
+    media_type = header.removeprefix("data:")
+    source = {"type": "base64", "media_type": media_type, "data": data}
+    return {"type": "image", "source": source}

@@ -1,0 +1,406 @@
+"""OpenAI Responses. A server stores `input` with a response, but not `instructions`."""
+
+from typing import Any
+
+from ..body.records import (
+    Block,
+    Body,
+    Item,
+    Label,
+    RawValue,
+    declare_record,
+    decode_blocks,
+)
+from ..body.scanner import Scanner
+from ..body.values import (
+    ABSENT,
+    decode_boolean,
+    decode_fields,
+    decode_string,
+    get_json_type,
+    get_string,
+    is_non_empty,
+    join_paragraphs,
+)
+from ..conversation.content import Text, parse_content
+from ..conversation.model import (
+    ASSISTANT,
+    EXEMPT,
+    NO_RECORD,
+    OTHER,
+    REASONING,
+    RESULT,
+    Kind,
+    Message,
+    Part,
+    RequestContext,
+    SystemLocation,
+    ToolCall,
+    ToolResult,
+    ToolType,
+)
+from ..policy import Policy
+from .base import (
+    KIND_BY_ROLE,
+    Completion,
+    Dialect,
+    Json,
+    copy_field,
+    get_content_text,
+    update_record,
+)
+
+_BODY_NAMES = """stream stream_options tool_choice parallel_tool_calls temperature top_p
+    max_output_tokens max_tool_calls text include metadata client_metadata user
+    prompt_cache_key top_logprobs prompt_cache_retention safety_identifier service_tier
+    truncation background context_management"""
+
+_CALL_TYPES = ("function_call", "custom_tool_call", "program", "mcp_approval_request")
+_TEXT_RESULT_TYPES = (
+    "function_call_output",
+    "custom_tool_call_output",
+    "local_shell_call_output",
+    "apply_patch_call_output",
+)
+# The server runs these tools, and the call holds the outcome, so no result follows.
+_HOSTED_CALL_TYPES = (
+    "web_search_call",
+    "file_search_call",
+    "code_interpreter_call",
+    "image_generation_call",
+    "mcp_call",
+)
+# These change the tools or a setting, and are not turns.
+_EXEMPT_TYPES = (
+    "additional_tools",
+    "mcp_list_tools",
+    "configuration_update",
+    "current_time_reminder",
+    "reasoning_deadline",
+    "compaction_trigger",
+)
+
+
+_TOOL_TYPE_BY_ITEM_TYPE: dict[object, ToolType] = {
+    "function_call": "function",
+    "function_call_output": "function",
+    "custom_tool_call": "custom",
+    "custom_tool_call_output": "custom",
+}
+
+
+class _KindTable(dict[object, Kind | None]):
+    """Maps an item's `type` to its kind; to None if its role decides."""
+
+    def __missing__(self, item_type: str) -> Kind:
+        if item_type.endswith("_output"):
+            return RESULT
+        return ASSISTANT if item_type.endswith("_call") else OTHER
+
+
+_TYPES_BY_KIND: dict[Kind | None, tuple[object, ...]] = {
+    None: ("message", "", None, ABSENT),
+    ASSISTANT: _CALL_TYPES,
+    RESULT: (*_TEXT_RESULT_TYPES, "mcp_approval_response"),
+    REASONING: ("reasoning",),
+    OTHER: ("compaction", *_HOSTED_CALL_TYPES),
+    EXEMPT: _EXEMPT_TYPES,
+}
+_KIND_BY_TYPE = _KindTable(
+    (item_type, kind) for kind, types in _TYPES_BY_KIND.items() for item_type in types
+)
+_get_type_kind = _KIND_BY_TYPE.__getitem__  # `[]` is slow on a subclass of dict
+
+
+@declare_record
+class ResponsesBody(Body):
+    type: RawValue = ABSENT
+    instructions: RawValue = ABSENT
+    tools: RawValue = ABSENT
+    store: RawValue = ABSENT
+    reasoning: RawValue = ABSENT
+    previous_response_id: RawValue = ABSENT
+    conversation: RawValue = ABSENT
+    generate: RawValue = ABSENT
+    prompt_cache_options: RawValue = ABSENT
+
+
+@declare_record
+class ResponsesItem(Item):
+    core_fields = ("role", "content", "type")
+
+    type: Label = ABSENT
+    name: RawValue = ABSENT
+    call_id: RawValue = ABSENT
+    caller: RawValue = ABSENT
+    output: RawValue = ABSENT
+    id: RawValue = ABSENT
+    arguments: RawValue = ABSENT
+    input: RawValue = ABSENT
+    summary: RawValue = ABSENT
+    encrypted_content: RawValue = ABSENT
+
+
+class ResponsesDialect(Dialect):
+    api = "responses"
+    endpoint = "/v1/responses"
+    routes = ("/responses", "/responses/compact", "/responses/input_tokens")
+    items_field = "input"
+    scanner = Scanner(
+        ResponsesBody,
+        ResponsesItem,
+        items_field=items_field,
+        body_names=_BODY_NAMES,
+        item_names="status phase namespace tools",
+        labels={"type": _KIND_BY_TYPE, "role": KIND_BY_ROLE},
+    )
+    system_field = "instructions"
+    has_system_blocks = False
+    supports_websocket = True
+    input_text_type = "input_text"
+    output_text_type = "output_text"
+    argument_types = (str,)
+    effort_paths = (("reasoning", "effort"),)
+
+    def is_request(self, frame: ResponsesBody) -> bool:
+        return decode_string(frame.type) == "response.create"
+
+    def get_items(self, body: Any) -> list[Any] | None:
+        if get_json_type(body.input) is str:
+            return [ResponsesItem("user", body.input, "message")]
+        return super().get_items(body)
+
+    def get_context(
+        self, body: ResponsesBody, policy: Policy, is_frame: bool
+    ) -> RequestContext:
+        has_instructions = is_non_empty(body.instructions)
+        # A WebSocket keeps its last response whatever `store` says.
+        is_stored = policy.stored and (
+            is_frame or decode_boolean(body.store) is not False
+        )
+        if not is_stored:
+            system_location = SystemLocation.FIELD
+        elif has_instructions:
+            system_location = SystemLocation.UNSTORED_FIELD
+        else:
+            system_location = SystemLocation.ITEM
+        is_continuation = (
+            is_non_empty(body.previous_response_id)
+            or is_non_empty(body.conversation)
+            # Nothing can be hoisted into malformed `instructions` either.
+            or (has_instructions and get_string(body.instructions) is None)
+        )
+        prewarm = decode_fields(body.prompt_cache_options).get("prewarm")
+        is_warm_up = decode_boolean(body.generate) is False or decode_boolean(prewarm)
+        return RequestContext(
+            system_location,
+            is_continuation,
+            extends_stored=is_continuation and is_stored,
+            expects_answer=not is_warm_up,
+            keeps_lone_system=body.instructions is ABSENT,
+        )
+
+    def extend_system_prompt(self, body: ResponsesBody, texts: list[Text]) -> None:
+        own_texts, _ = parse_content(body.instructions)
+        body.instructions = join_paragraphs([text.string for text in own_texts + texts])
+
+    def list_kinds(self, items: list[ResponsesItem]) -> list[Kind]:
+        return [
+            _get_type_kind(item.type) or KIND_BY_ROLE.get(item.role, OTHER)
+            for item in items
+        ]
+
+    def parse_items(
+        self, items: list[ResponsesItem], start: int, end: int
+    ) -> list[Part]:
+        parts: list[Part] = []
+        for index in range(start, end):
+            item = items[index]
+            kind = _get_type_kind(item.type)
+            tool_type = _TOOL_TYPE_BY_ITEM_TYPE.get(item.type, "built-in")
+            if kind is RESULT:
+                parts.append(
+                    ToolResult(
+                        item,
+                        index,
+                        kind,
+                        item.output,
+                        tool_type,
+                        item.call_id,
+                        item.name,
+                    )
+                )
+            elif tool_type != "built-in":
+                arguments = item.arguments if tool_type == "function" else item.input
+                parts.append(
+                    ToolCall(
+                        item,
+                        index,
+                        ASSISTANT,
+                        ABSENT,
+                        tool_type,
+                        item.call_id,
+                        item.name,
+                        arguments,
+                    )
+                )
+            else:
+                parts.append(_parse_message(item, index, kind))
+        return parts
+
+    def write_part(self, part: Part) -> Any:
+        record = part.record
+        if isinstance(part, Message):
+            if record is NO_RECORD:
+                return ResponsesItem(part.role, part.content, "message")
+            item = record.__replace__(role=part.role, content=part.content)
+            return item.__replace__(type="message") if part.index is None else item
+        item_type = record.type
+        if part.tool_type != "built-in":
+            item_type = (
+                "custom_tool_call" if part.tool_type == "custom" else "function_call"
+            )
+            item_type += "_output" if part.kind is RESULT else ""
+        if isinstance(part, ToolResult):
+            return update_record(
+                record, type=item_type, call_id=part.call_id, output=part.content
+            )
+        if part.tool_type == "custom":
+            return update_record(record, call_id=part.id)
+        if record.type != item_type:  # a custom call has been converted
+            record = record.__replace__(input=ABSENT)
+        return update_record(
+            record, type=item_type, call_id=part.id, arguments=part.arguments
+        )
+
+    def is_exempt(self, message: Message, media: list[Block]) -> bool:
+        return message.content is ABSENT or super().is_exempt(message, media)
+
+    def accepts_note(self, turn: Part, items: list[Any]) -> bool:
+        if isinstance(turn, ToolResult):
+            item = turn.record
+            if turn.tool_type == "built-in" and item.type not in _TEXT_RESULT_TYPES:
+                return False
+            if decode_string(decode_fields(item.caller).get("type")) == "program":
+                return False
+        return super().accepts_note(turn, items)
+
+    def requires_blocks(self, message: Message) -> bool:
+        return message.role == "assistant"  # it is a replayed output message
+
+    def add_item_types(self, parts: list[Part]) -> bool:
+        is_changed = False
+        for part in parts:
+            if not part.record.type and part.record.role and part.index is not None:
+                part.update_fields(type="message")
+                is_changed = True
+        return is_changed
+
+    def complete_reasoning(self, reasoning: Part) -> bool:
+        summary = reasoning.record.summary
+        has_summary = get_json_type(summary) is list
+        has_content = is_non_empty(reasoning.content)
+        if not has_summary:
+            reasoning.update_fields(summary=[])
+        if not has_content:
+            strings = [get_string(block.text) or "" for block in decode_blocks(summary)]
+            reasoning.set_content([Block("reasoning_text", join_paragraphs(strings))])
+        return not (has_summary and has_content)
+
+    def remove_encrypted_content(self, reasoning: Part) -> bool:
+        is_encrypted = is_non_empty(reasoning.record.encrypted_content)
+        if is_encrypted:
+            reasoning.update_fields(encrypted_content=ABSENT)
+        return is_encrypted
+
+    def from_chat(
+        self, messages: list[Json], tools: list[Json], max_tokens: int
+    ) -> Json:
+        items = [item for message in messages for item in _from_chat_message(message)]
+        request: Json = {
+            "input": items,
+            "max_output_tokens": max_tokens,
+            "store": False,
+        }
+        if tools:
+            request["tools"] = [
+                {"type": "function", **tool["function"]} for tool in tools
+            ]
+        return request
+
+    def parse_completion(self, response: Json) -> Completion:
+        text = "".join(
+            get_content_text(item["content"])
+            for item in response["output"]
+            if item.get("type") == "message"
+        )
+        usage = response.get("usage") or {}
+        return Completion(
+            text, response.get("status") == "completed", usage.get("input_tokens") or 0
+        )
+
+    def find_non_function_tool_types(self, body: ResponsesBody) -> set[str]:
+        tool_types = {tool.type for tool in decode_blocks(body.tools)} - {"function"}
+        known_types = ("custom", "namespace", "web_search")
+        return {str(name) if name in known_types else "hosted" for name in tool_types}
+
+    def list_advice(self, body: ResponsesBody, policy: Policy) -> list[str]:
+        advice = []
+        items = self.get_items(body) or []
+        if any(getattr(item, "type", "") == "additional_tools" for item in items):
+            advice.append(
+                "a `model` line in Codex's config.toml: without one it sends "
+                "additional_tools"
+            )
+        if is_non_empty(body.previous_response_id) and not policy.stored:
+            advice.append(
+                "sending the whole conversation: this server keeps none for "
+                "previous_response_id"
+            )
+        return advice
+
+
+def _parse_message(item: ResponsesItem, index: int, type_kind: Kind | None) -> Message:
+    """Parse an `item` that is no function call, custom call or result."""
+    kind = type_kind or KIND_BY_ROLE.get(item.role, OTHER)
+    message = Message(item, index, kind, item.content, item.role)
+    if type_kind is ASSISTANT:  # a built-in tool has a result type of its own
+        message.opaque_call_ids = (decode_string(item.call_id),)
+    elif item.type == "item_reference" or not (item.type or item.role):
+        message.opaque_call_ids = ("",)  # a reference may stand for any call
+    return message
+
+
+def _from_chat_message(message: Json) -> list[Json]:
+    if "role" not in message:
+        return [message]
+    role = message["role"]
+    content = message.get("content")
+    if isinstance(content, list):
+        content = [_from_chat_block(block, role) for block in content]
+    if role == "tool":
+        call_id = copy_field(message, "tool_call_id", "call_id")
+        return [{"type": "function_call_output", **call_id, "output": content}]
+
+    items: list[Json] = []
+    if message.get("reasoning_content"):
+        blocks = [{"type": "reasoning_text", "text": message["reasoning_content"]}]
+        items.append(
+            {"type": "reasoning", "id": "rs_1", "summary": [], "content": blocks}
+        )
+    if content or not message.get("tool_calls"):
+        items.append({"type": "message", "role": role, "content": content})
+    for call in message.get("tool_calls") or ():
+        call_id = copy_field(call, "id", "call_id")
+        if "custom" in call:
+            items.append({"type": "custom_tool_call", **call_id, **call["custom"]})
+        else:
+            items.append({"type": "function_call", **call_id, **call["function"]})
+    return items
+
+
+def _from_chat_block(block: Json, role: str) -> Json:
+    if block["type"] == "image_url":
+        url = block["image_url"]["url"]
+        return {"type": "input_image", "image_url": url, "detail": "auto"}
+    return block | {"type": "output_text" if role == "assistant" else "input_text"}

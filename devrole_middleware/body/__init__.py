@@ -1,0 +1,1 @@
+"""A request body: compression, limits, and the records that hold its JSON."""

@@ -1,0 +1,1 @@
+"""The API-neutral model of a conversation, and the placement of its instructions."""

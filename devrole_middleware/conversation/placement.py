@@ -1,0 +1,448 @@
+"""Moves each instruction to where the backend accepts it. It depends on no API.
+
+An instruction is *hoisted* into the system prompt, or stays *inline* at the position of
+its run. The inline instructions of a run become one note:
+
+    position of the run       position of the note
+    between two user turns    between their texts, in one merged turn
+    after a user turn         at the end of that turn
+    after a tool result       at the end of that result
+    before a user turn        at the start of that turn
+    anywhere else             in a new user turn
+
+A turn that accepts no text is skipped. Under `hoist-only`, they become a system message
+instead. For example, under `hoist`:
+
+    index    0      1  2  3       4  5      6  7
+    role     S      U  C  S       T  D      A  D
+    action   hoist        inline     hoist     inline
+
+Instruction 3 goes to the end of result 4. Instruction 7 is what the model answers, so
+it is not hoisted and becomes a new turn.
+
+Invariants:
+- An instruction with content ends up in the system prompt, inline, or in both.
+- A run that is the turn that the model answers is never hoisted or removed.
+- A note's position depends only on the adjacent turns, so it is the same in the next
+  request.
+"""
+
+from copy import replace
+from typing import Any
+
+from ..body.values import ABSENT, concatenate_strings
+from ..report import Move
+from .content import Text, is_billing_line, is_readable, merge_fields, merge_texts
+from .exchanges import Conversation
+from .model import (
+    CLIENT_KINDS,
+    INSTRUCTION,
+    NO_RECORD,
+    USER,
+    ContentBuilder,
+    Instruction,
+    Message,
+    Part,
+    SystemLocation,
+    ToolResult,
+    build_message,
+    is_same_speaker,
+)
+from .runs import Run, extract_runs
+
+_HOISTED_ROLES = {
+    "hoist": ("developer",),
+    "hoist-only": ("developer",),
+    "hoist-all": ("developer", "system"),
+}
+_ITEM = SystemLocation.ITEM
+_UNSTORED_FIELD = SystemLocation.UNSTORED_FIELD
+
+
+def rename_instructions(conversation: Conversation) -> None:
+    """Give each developer message the role `system`."""
+    for part in conversation.parts:
+        is_developer = type(part) is Message and part.role == "developer"
+        if is_developer and not conversation.is_exempt(part):
+            message: Any = part
+            message.role = "system"
+            message.is_changed = True
+            conversation.changes.moves.append(Move(message.index, "renamed"))
+
+
+def place_instructions(conversation: Conversation) -> None:
+    """Apply the policy's placement to every instruction of `conversation`."""
+    if not conversation.policy.system_role:
+        _convert_system_field(conversation)
+    parts, runs = extract_runs(conversation)
+    instructions = []
+    for run in runs:
+        instructions += run.instructions
+    if not instructions:
+        return
+    placer = _Placer(conversation, parts)
+    expired_indexes = conversation.dialect.find_expired(
+        instructions, conversation.items
+    )
+    if expired_indexes:
+        placer.remove_expired(runs, expired_indexes)
+    leading_run = None if conversation.context.is_continuation else runs.pop(0)
+    for run in runs:
+        placer.place_later_run(run)
+    if leading_run is not None:  # last, because it depends on what the others hoist
+        placer.place_leading_run(leading_run)
+    if not placer.moves:
+        return
+
+    conversation.set_parts(placer.build_parts())
+    conversation.dialect.merge_settings(conversation.body, instructions)
+    placer.moves.sort()
+    conversation.changes.moves += placer.moves
+    for instruction in instructions:
+        if instruction.fields:
+            conversation.changes.not_carried.update(instruction.fields)
+
+
+def _convert_system_field(conversation: Conversation) -> None:
+    """Replace the request's system field with a leading system message."""
+    dialect = conversation.dialect
+    content = dialect.get_system_prompt(conversation.body)
+    if content is ABSENT or not is_readable(content):
+        return
+    if conversation.context.extends_stored:  # each turn would store another copy
+        return
+    dialect.set_system_prompt(conversation.body, ABSENT)
+    message = Message(NO_RECORD, -1, INSTRUCTION, content, "system")
+    conversation.set_parts([message, *conversation.parts])
+
+
+class _Placer:
+    """Writes the runs of one conversation into `parts`, which has no instructions.
+
+    Attributes:
+        moves: One for each instruction that has changed so far.
+    """
+
+    __slots__ = (
+        "_builders",
+        "_conversation",
+        "_hoisted",
+        "_insertions",
+        "_merged_turns",
+        "_parts",
+        "moves",
+    )
+
+    def __init__(self, conversation: Conversation, parts: list[Part]) -> None:
+        self.moves: list[Move] = []
+        self._conversation = conversation
+        self._parts = parts
+        self._hoisted: list[Instruction] = []
+        self._insertions: dict[int, list[Part]] = {}  # new parts, by offset
+        self._builders: dict[Part, ContentBuilder] = {}  # of the turns that take notes
+        self._merged_turns: dict[
+            Part, Part
+        ] = {}  # each with the turn that now holds it
+
+    def remove_expired(self, runs: list[Run], indexes: set[int]) -> None:
+        """Remove from `runs` the instructions whose index is in `indexes`."""
+        for run in runs:
+            instructions = run.instructions
+            run.instructions = []
+            for instruction in instructions:
+                if instruction.message.index in indexes:
+                    self._add_moves([instruction], "removed")
+                else:
+                    run.instructions.append(instruction)
+
+    def place_later_run(self, run: Run) -> None:
+        """Place a `run` that follows a turn, in this request or in a stored one."""
+        policy = self._conversation.policy
+        context = self._conversation.context
+        hoisted_roles = _HOISTED_ROLES.get(policy.placement, ())
+        is_answered_turn = not (
+            (run.previous is not None and run.previous.kind in CLIENT_KINDS)
+            or (run.next is not None and run.next.kind in CLIENT_KINDS)
+        )
+        is_field_unstored = (
+            policy.system_role and context.system_location is _UNSTORED_FIELD
+        )
+        inline = []
+        needs_note = policy.placement != "hoist-only" or not policy.system_role
+        for instruction in run.instructions:
+            if is_answered_turn or instruction.media:
+                inline.append(instruction)
+            elif not instruction.texts:
+                self._add_moves([instruction], "removed")
+            elif (
+                instruction.message.role not in hoisted_roles or context.is_continuation
+            ):
+                inline.append(instruction)
+            else:
+                self._hoisted.append(instruction)
+                if is_field_unstored:  # the next turn must have the text too
+                    inline.append(instruction)
+                    needs_note = True
+        if not inline:
+            return
+        if needs_note:
+            self._place_note(inline, run)
+        elif _is_lone_system(inline) and inline[0].offset >= run.start:
+            self._keep_message(inline[0])
+        else:
+            message = self._build_system_message(inline, has_media=True)
+            self._insert_part(max(inline[0].offset, run.start), message)
+            self._add_moves(inline, "folded", "system")
+
+    def place_leading_run(self, run: Run) -> None:
+        """Place the `run` before the first turn, and the whole system prompt."""
+        policy = self._conversation.policy
+        context = self._conversation.context
+        instructions = run.instructions
+        if (
+            not self._hoisted
+            and policy.system_role
+            and context.keeps_lone_system
+            and _is_lone_system(instructions)
+        ):
+            return self._keep_message(instructions[0])
+        user_turn = None
+        if run.next is None and context.expects_answer:
+            user_turn = _choose_user_turn(instructions, context.system_location)
+
+        leading = []
+        inline = []
+        for instruction in instructions:
+            if instruction is user_turn:
+                inline.append(instruction)
+                continue
+            if instruction.texts:
+                leading.append(instruction)
+            elif not instruction.media:
+                self._add_moves([instruction], "removed")
+                continue
+            if policy.system_role and context.system_location is _UNSTORED_FIELD:
+                inline.append(instruction)
+            elif instruction.media:  # templates reject images in a system message
+                inline.append(replace(instruction, texts=[]))
+        system_prompt = leading + self._hoisted
+        if len(system_prompt) > 1:  # a developer's text comes last, to take precedence
+            system_prompt.sort(key=_is_developer_message)
+        if not policy.system_role:
+            inline[:0] = [replace(entry, media=[]) for entry in system_prompt]
+        if inline:
+            self._place_before_next_turn(inline, run)
+        if system_prompt and policy.system_role:
+            self._write_system_prompt(system_prompt)
+            self._add_moves(leading, "folded", "leading")
+            self._add_moves(self._hoisted, "hoisted", "leading")
+
+    def build_parts(self) -> list[Part]:
+        """Return the parts of the conversation, with every note written."""
+        for builder in self._builders.values():
+            builder.write_content(self._conversation.dialect.input_text_type)
+        parts = []
+        start = 0
+        for offset in sorted(self._insertions):
+            parts += self._parts[start:offset]
+            parts += self._insertions[offset]
+            start = offset
+        parts += self._parts[start:]
+        if self._merged_turns:
+            return [part for part in parts if part not in self._merged_turns]
+        return parts
+
+    def _place_note(self, instructions: list[Instruction], run: Run) -> None:
+        turn = run.previous
+        if type(turn) is Message and turn.result_offset is not None:
+            # The turn shares its item with results. Is it before the note, but last?
+            is_last = len(turn.content) > turn.result_offset
+            if not is_last or instructions[0].offset < run.start:
+                turn = self._parts[run.start - 2]
+        conversation = self._conversation
+        if turn is None or not conversation.dialect.accepts_note(
+            turn, conversation.items
+        ):
+            return self._place_before_next_turn(instructions, run)
+        if type(turn) is not ToolResult:
+            return self._place_at_turn_end(instructions, turn, run.next)
+
+        texts = []
+        with_media = []
+        for instruction in instructions:
+            texts += instruction.texts
+            if instruction.media:
+                with_media.append(replace(instruction, texts=[]))
+        if texts:
+            note = self._format_note(texts)
+            if note.fields and not conversation.dialect.accepts_blocks(turn):
+                note = Text(note.string)
+                self._drop_block_fields(instructions)
+            conversation.dialect.append_note(turn, note)
+            self._add_moves(instructions, "noted", "result end", turn.index)
+        if with_media:  # a result takes only the text
+            self._place_before_next_turn(with_media, run, is_reported=not texts)
+
+    def _place_at_turn_end(
+        self, instructions: list[Instruction], turn: Part, next_turn: Part | None
+    ) -> None:
+        first_turn = self._merged_turns.get(turn, turn)
+        builder = self._get_builder(first_turn)
+        builder.contents.append(self._build_user_note(instructions))
+        builder.add_media(_list_media(instructions))
+        self._add_moves(instructions, "noted", "turn end", turn.index)
+        if (
+            next_turn
+            and self._is_open_user_turn(next_turn)
+            and is_same_speaker(turn, next_turn)
+        ):
+            builder.merge_part(next_turn)
+            self._merged_turns[next_turn] = first_turn
+            self._conversation.changes.merged_count += 1
+
+    def _place_before_next_turn(
+        self,
+        instructions: list[Instruction],
+        run: Run,
+        *,
+        is_reported: bool = True,
+    ) -> None:
+        note = self._build_user_note(instructions)
+        if run.next and self._is_open_user_turn(run.next):
+            builder = self._get_builder(run.next)
+            builder.contents.insert(0, note)
+            spot, target = "turn start", run.next.index
+        else:
+            message = build_message("user", ABSENT)
+            builder = self._builders[message] = ContentBuilder(message, [note])
+            offset = min(max(instructions[-1].offset, run.start), run.end)
+            self._insert_part(offset, message)
+            spot, target = "new turn", None
+        builder.add_media(_list_media(instructions), at_start=True)
+        if is_reported:
+            # An instruction's text and its media may be two entries.
+            unique = {entry.message: entry for entry in instructions}
+            self._add_moves(list(unique.values()), "noted", spot, target)
+
+    def _write_system_prompt(self, instructions: list[Instruction]) -> None:
+        conversation = self._conversation
+        dialect = conversation.dialect
+        if conversation.context.system_location is _ITEM:
+            message = self._build_system_message(instructions, has_media=False)
+            self._insertions.setdefault(0, []).insert(0, message)
+            if dialect.system_field:  # llama.cpp renders even an empty one
+                dialect.set_system_prompt(conversation.body, ABSENT)
+            return
+        texts = [text for instruction in instructions for text in instruction.texts]
+        dialect.extend_system_prompt(conversation.body, texts)
+        if not dialect.has_system_blocks:
+            self._drop_block_fields(instructions)
+
+    def _build_system_message(
+        self, instructions: list[Instruction], *, has_media: bool
+    ) -> Message:
+        dialect = self._conversation.dialect
+        texts = []
+        field_sets = []
+        for instruction in instructions:
+            texts += instruction.texts
+            if instruction.fields:
+                field_sets.append(instruction.fields)
+                instruction.fields = {}
+        message = build_message("system", dialect.fold_texts(texts))
+        if field_sets:
+            message.set_fields(merge_fields(field_sets))
+            self._conversation.changes.not_carried |= _find_conflicts(field_sets)
+        if has_media:
+            builder = ContentBuilder(message, [message.content])
+            builder.add_media(_list_media(instructions))
+            builder.write_content(dialect.input_text_type)
+        return message
+
+    def _build_user_note(self, instructions: list[Instruction]) -> Text:
+        texts = [text for instruction in instructions for text in instruction.texts]
+        if not texts and _list_media(instructions):
+            return Text("")
+        return self._format_note(texts)
+
+    def _format_note(self, texts: list[Text]) -> Text:
+        """Put `texts` into the policy's template. The note keeps their fields."""
+        text = merge_texts(texts)
+        prefix, suffix = self._conversation.policy.note.split("{text}")
+        return Text(concatenate_strings(prefix, text.string, suffix), text.fields)
+
+    def _is_open_user_turn(self, turn: Part) -> bool:
+        conversation = self._conversation
+        return turn.kind is USER and conversation.dialect.accepts_note(
+            turn, conversation.items
+        )
+
+    def _get_builder(self, turn: Part) -> ContentBuilder:
+        if turn not in self._builders:
+            self._builders[turn] = ContentBuilder(turn, [turn.content])
+        return self._builders[turn]
+
+    def _keep_message(self, instruction: Instruction) -> None:
+        instruction.fields = {}
+        self._insert_part(instruction.offset, instruction.message)
+
+    def _insert_part(self, offset: int, part: Part) -> None:
+        self._insertions.setdefault(offset, []).append(part)
+
+    def _drop_block_fields(self, instructions: list[Instruction]) -> None:
+        for instruction in instructions:
+            for text in instruction.texts:
+                self._conversation.changes.not_carried.update(text.fields)
+
+    def _add_moves(
+        self,
+        instructions: list[Instruction],
+        action: str,
+        spot: str = "",
+        target: int | None = None,
+    ) -> None:
+        for instruction in instructions:
+            fields = (instruction.message.index, action, spot, target)
+            self.moves.append(tuple.__new__(Move, fields))  # twice as fast as `Move()`
+
+
+def _choose_user_turn(
+    instructions: list[Instruction], system_location: SystemLocation
+) -> Instruction | None:
+    """Choose which of `instructions` becomes the user turn, if there is no turn."""
+    non_empty = [entry for entry in instructions if entry.texts or entry.media]
+    if not non_empty:
+        # An empty note, because APIs reject an empty conversation.
+        has_item = any(entry.message.index != -1 for entry in instructions)
+        return instructions[-1] if has_item else None
+    candidates = [
+        entry
+        for entry in non_empty
+        if not (entry.texts and is_billing_line(entry.texts[0].string))
+    ]
+    if system_location is _ITEM and len(candidates) < 2:
+        return None  # it is the only system message
+    return (candidates or non_empty)[-1]
+
+
+def _find_conflicts(field_sets: list[dict[str, Any]]) -> set[str]:
+    """Return the names to which `field_sets` give more than one value."""
+    last_values = {name: fields[name] for fields in field_sets for name in fields}
+    return {
+        name
+        for fields in field_sets
+        for name in fields
+        if fields[name] is not last_values[name] and fields[name] != last_values[name]
+    }
+
+
+def _list_media(instructions: list[Instruction]) -> list[Any]:
+    return [block for instruction in instructions for block in instruction.media]
+
+
+def _is_lone_system(instructions: list[Instruction]) -> bool:
+    return len(instructions) == 1 and instructions[0].message.role == "system"
+
+
+def _is_developer_message(instruction: Instruction) -> bool:
+    return instruction.message.role == "developer"

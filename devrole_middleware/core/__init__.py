@@ -1,1 +1,0 @@
-"""The rewrite of one conversation. It does no I/O."""

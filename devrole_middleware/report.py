@@ -1,0 +1,82 @@
+"""The report of a rewrite. It holds indexes, counts and field names, but no text."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Move(NamedTuple):
+    """The outcome for one instruction. Indexes refer to the list as it was sent."""
+
+    source: int  # -1 for the request's `instructions` or `system` field
+    action: str  # folded, hoisted, noted, renamed or removed
+    spot: str = ""  # leading, system, turn start, turn end, result end or new turn
+    target: int | None = None  # the index of the turn that holds the note
+
+
+@dataclass(frozen=True)
+class Report:
+    """The changes to one request.
+
+    Attributes:
+        folded: Instructions that became a system message at the position of their run.
+        hoisted: Later instructions that moved into the system prompt.
+        noted: Instructions that became notes.
+        renamed: Developer messages whose only change is the role `system`.
+        merged: User turns that were merged into the previous turn.
+        not_carried: Names of the instructions' fields that the result omits.
+        moves: The outcome for each instruction that changed.
+        seconds: The time taken to decompress, scan and write the body.
+        repaired: The repairs that changed something; also `alternate` and
+            `half-surrogates`.
+    """
+
+    api: str
+    model: str
+    placement: str
+    folded: int
+    hoisted: int
+    noted: int
+    renamed: int
+    merged: int
+    not_carried: tuple[str, ...]
+    moves: tuple[Move, ...]
+    seconds: float
+    repaired: tuple[str, ...] = ()
+
+
+class ChangeLog:
+    """Collects the changes to a request, for its `Report`."""
+
+    __slots__ = ("merged_count", "moves", "not_carried", "repair_names")
+
+    def __init__(self) -> None:
+        self.moves: list[Move] = []
+        self.repair_names: list[str] = []
+        self.not_carried: set[str] = set()
+        self.merged_count = 0
+
+    def build_report(
+        self, api: str, model: str, placement: str, seconds: float
+    ) -> Report:
+        counts = {"folded": 0, "hoisted": 0, "noted": 0, "renamed": 0, "removed": 0}
+        for move in self.moves:
+            counts[move.action] += 1
+        repair_names = self.repair_names
+        fields = {
+            "api": api,
+            "model": model,
+            "placement": placement,
+            "folded": counts["folded"],
+            "hoisted": counts["hoisted"],
+            "noted": counts["noted"],
+            "renamed": counts["renamed"],
+            "merged": self.merged_count,
+            "not_carried": tuple(sorted(self.not_carried)) if self.not_carried else (),
+            "moves": tuple(self.moves),
+            "seconds": seconds,
+            "repaired": tuple(dict.fromkeys(repair_names)) if repair_names else (),
+        }
+        # A frozen dataclass's `__init__` would take a tenth of a small request's time.
+        report = object.__new__(Report)
+        object.__setattr__(report, "__dict__", fields)
+        return report

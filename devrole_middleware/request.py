@@ -1,0 +1,285 @@
+"""Parses one request, as bytes or as Python objects, and applies a policy to it."""
+
+from codecs import BOM_UTF8
+from collections.abc import Mapping
+from copy import replace
+from time import perf_counter
+from typing import Any
+
+from msgspec import DecodeError, Struct, ValidationError
+
+from .apis import Dialect
+from .body.limits import MAX_VALUE_COUNT, build_nesting_error, check_value_count
+from .body.records import get_fields, to_python
+from .body.values import ABSENT, DECODE_ERRORS, decode_string
+from .conversation.exchanges import Conversation
+from .conversation.model import (
+    CLIENT_KINDS,
+    INSTRUCTION,
+    MODEL_KINDS,
+    NO_RECORD,
+    OTHER,
+    Kind,
+    Part,
+    UnparsedItems,
+)
+from .conversation.placement import place_instructions, rename_instructions
+from .errors import BodyParseError, BodyTooLargeError
+from .policy import Policy
+from .repairs import apply_repairs, select_repairs
+from .report import ChangeLog, Report
+
+_MOVING_PLACEMENTS = frozenset({"hoist", "inline", "hoist-only", "hoist-all"})
+
+
+class ParsedRequest(Struct, gc=False):
+    """A request that can be rewritten any number of times.
+
+    Attributes:
+        data: The JSON that was scanned, decompressed and with no BOM, or the mapping
+            that was read. It has no lone surrogate.
+        body: Its record, which must not be changed.
+        seconds: The time that parsing took.
+    """
+
+    dialect: Dialect
+    data: Any
+    body: Any
+    model: str
+    had_lone_surrogates: bool
+    seconds: float
+
+
+class RewriteResult(Struct, gc=False):
+    """A rewritten request.
+
+    Attributes:
+        body: The new body: uncompressed bytes, or a dict if a mapping was parsed. That
+            shares its unchanged values with the mapping.
+    """
+
+    body: Any
+    request: ParsedRequest
+    policy: Policy
+    report: Report
+
+
+def parse_request(
+    data: bytes | Mapping[str, Any],
+    dialect: Dialect,
+    max_body_size: int = 1 << 62,
+    encoding: str = "",
+) -> ParsedRequest:
+    """Parse `data`: a mapping, or a JSON body whose Content-Encoding is `encoding`.
+
+    Raises:
+        RequestError: The body exceeds a limit and must be rejected.
+        BodyParseError: The body is not a JSON object and must be forwarded as it is.
+        ValueError: The mapping contains itself.
+    """
+    start_time = perf_counter()
+    if not isinstance(data, bytes):
+        return _read_mapping(data, dialect)
+    if len(data) > max_body_size:
+        raise BodyTooLargeError(max_body_size)
+    if encoding:
+        from .body.compression import decompress_body  # zstd is slow to import
+
+        data = decompress_body(data, encoding, max_body_size)
+    if len(data) > 2 * MAX_VALUE_COUNT:  # a value and its comma take at least two bytes
+        check_value_count(data, dialect.items_field)
+    data = data.removeprefix(BOM_UTF8)
+    had_lone_surrogates = False
+    try:
+        try:
+            body = dialect.scanner.scan_body(data)
+        except DecodeError as error:
+            data = _replace_surrogates(data, error)
+            body = dialect.scanner.scan_body(data)
+            had_lone_surrogates = True
+    except DECODE_ERRORS as error:
+        raise BodyParseError(str(error)) from None
+    except RecursionError:
+        raise build_nesting_error() from None
+    model = decode_string(body.model)
+    seconds = perf_counter() - start_time
+    return ParsedRequest(dialect, data, body, model, had_lone_surrogates, seconds)
+
+
+def _replace_surrogates(data: bytes, error: DecodeError) -> bytes:
+    """Return `data` with its lone surrogates replaced. Raise `error` if it has none."""
+    from .body.surrogates import replace_lone_surrogates
+
+    new_data = (
+        None if isinstance(error, ValidationError) else replace_lone_surrogates(data)
+    )
+    if new_data is None:
+        raise error
+    return new_data
+
+
+def _read_mapping(data: Mapping[str, Any], dialect: Dialect) -> ParsedRequest:
+    from .body.surrogates import replace_surrogates_in_value
+
+    start_time = perf_counter()
+    fields = {
+        name: data[name] for name in dialect.scanner.inspected_fields if name in data
+    }
+    try:
+        valid_fields = replace_surrogates_in_value(fields)
+    except RecursionError:
+        raise ValueError(
+            "the request contains itself, or is nested too deeply"
+        ) from None
+    had_lone_surrogates = valid_fields is not fields
+    if had_lone_surrogates:
+        data = {**data, **valid_fields}
+    body = dialect.scanner.read_fields(valid_fields)
+    model = decode_string(body.model)
+    seconds = perf_counter() - start_time
+    return ParsedRequest(dialect, data, body, model, had_lone_surrogates, seconds)
+
+
+def rewrite_request(
+    request: ParsedRequest,
+    policy: Policy,
+    *,
+    is_frame: bool = False,
+    is_continuation: bool = False,
+) -> RewriteResult | None:
+    """Rewrite `request` under `policy`. Every call gives the same body.
+
+    Args:
+        is_frame: The request is a WebSocket frame.
+        is_continuation: Its conversation continues one that it does not include.
+
+    Returns:
+        None if the original body must be forwarded.
+
+    Raises:
+        RequestError: A nested value exceeds a limit.
+    """
+    start_time = perf_counter()
+    dialect = request.dialect
+    items = dialect.get_items(request.body)
+    if items is None or policy.placement == "off":
+        return None
+    if is_frame and not dialect.is_request(request.body):
+        return None
+    is_batch = bool(items) and type(items[0]) is list
+    if is_batch and not dialect.supports_batches:
+        return None
+
+    body = request.body.__replace__()
+    changes = ChangeLog()
+    if request.had_lone_surrogates:
+        changes.repair_names.append("half-surrogates")
+    try:
+        context = dialect.get_context(body, policy, is_frame)
+        if is_continuation:
+            context = replace(context, is_continuation=True)
+        if is_batch:
+            new_items = [
+                _rewrite_items(
+                    Conversation(dialect, body, row, [], policy, context, changes)
+                )
+                if type(row) is list
+                else row
+                for row in items
+            ]
+        else:
+            new_items = _rewrite_items(
+                Conversation(dialect, body, items, [], policy, context, changes)
+            )
+    except RecursionError:  # a nested value is decoded deeper in the stack
+        raise build_nesting_error() from None
+    if not (changes.moves or changes.repair_names):
+        return None
+    if new_items is not items:
+        setattr(body, dialect.items_field, new_items)
+    if isinstance(request.data, bytes):
+        new_body: Any = dialect.scanner.encode_body(body)
+    else:
+        new_body = _build_mapping(request, body)
+    seconds = request.seconds + perf_counter() - start_time
+    report = changes.build_report(dialect.api, request.model, policy.placement, seconds)
+    return RewriteResult(new_body, request, policy, report)
+
+
+def _rewrite_items(conversation: Conversation) -> list[Any]:
+    """Return the new items of `conversation`, or its own if nothing changed."""
+    dialect = conversation.dialect
+    items = conversation.items
+    policy = conversation.policy
+    changes = conversation.changes
+    change_count = len(changes.moves) + len(changes.repair_names)
+    if policy.repairs or policy.alternate or not policy.system_role:
+        first_repairs, last_repairs = select_repairs(policy)
+        conversation.parts = dialect.parse_items(items, 0, len(items))
+        apply_repairs(conversation, first_repairs)
+    else:
+        last_repairs = []
+        conversation.parts = _parse_instruction_exchanges(dialect, items)
+    if policy.placement in _MOVING_PLACEMENTS or not policy.system_role:
+        place_instructions(conversation)
+    elif policy.placement == "rename":
+        rename_instructions(conversation)
+    if last_repairs:
+        apply_repairs(conversation, last_repairs)
+    if len(changes.moves) + len(changes.repair_names) == change_count:
+        return items
+    return dialect.write_parts(conversation.parts)
+
+
+def _parse_instruction_exchanges(dialect: Dialect, items: list[Any]) -> list[Part]:
+    """Parse as much of each exchange as placing its instructions needs.
+
+    That is the client's side. For an instruction that follows the model's item, it is
+    the whole exchange, because the model's turn may have calls that await results.
+    """
+    kinds = dialect.list_kinds(items)
+    item_count = len(kinds)
+    kinds.append(INSTRUCTION)  # it ends the search
+    parts: list[Part] = []
+    end = 0
+    index = kinds.index(INSTRUCTION)
+    while index < item_count:
+        start = _skip_backward(kinds, index, end, MODEL_KINDS)
+        has_client_turn = start == 0 or not CLIENT_KINDS.isdisjoint(kinds[start:index])
+        if not has_client_turn:
+            start = _skip_backward(kinds, start, end, CLIENT_KINDS)
+            while index < item_count and kinds[index] not in CLIENT_KINDS:
+                index += 1
+        if start > end:
+            parts.append(UnparsedItems(NO_RECORD, None, OTHER, items[end:start]))
+        end = index
+        while end < item_count and kinds[end] not in MODEL_KINDS:
+            end += 1
+        parts += dialect.parse_items(items, start, end)
+        index = kinds.index(INSTRUCTION, end)
+    if end < item_count:
+        parts.append(UnparsedItems(NO_RECORD, None, OTHER, items[end:]))
+    return parts
+
+
+def _skip_backward(
+    kinds: list[Kind], index: int, limit: int, stop_kinds: frozenset[str]
+) -> int:
+    """Return the index after the last of `stop_kinds` before `index`, or `limit`."""
+    while index > limit and kinds[index - 1] not in stop_kinds:
+        index -= 1
+    return index
+
+
+def _build_mapping(request: ParsedRequest, body: Any) -> dict[str, Any]:
+    """Return the fields of `request`, with those that `body` has changed."""
+    fields = dict(request.data)
+    old_fields = get_fields(request.body)
+    new_fields = get_fields(body)
+    for name in old_fields.keys() - new_fields.keys():
+        del fields[name]
+    for name, value in new_fields.items():
+        if value is not old_fields.get(name, ABSENT):
+            value = to_python(value)
+            fields[name] = tuple(value) if type(fields.get(name)) is tuple else value
+    return fields

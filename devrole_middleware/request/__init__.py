@@ -1,1 +1,0 @@
-"""The handling of one request body: routes, compression and limits. It does no I/O."""
