@@ -24,12 +24,14 @@ class ConverterEmulation:
             Otherwise they follow it, whatever the order of the blocks.
         joins_texts: Content that has only text becomes one string.
         converts_custom_calls: A Responses custom call becomes a function call.
+        requires_call_ids: A Responses call or output must have a `call_id`.
     """
 
     reasoning_field: ClassVar[str] = "reasoning_content"
     puts_results_first: ClassVar[bool] = True
     joins_texts: ClassVar[bool] = False
     converts_custom_calls: ClassVar[bool] = False
+    requires_call_ids: ClassVar[bool] = False
 
     def convert_request(self, request: Json, api: str) -> Json:
         """Return the chat body for `request`, or `request` if `api` needs none."""
@@ -82,6 +84,8 @@ class ConverterEmulation:
             item_type = item_type.replace("custom_tool", "function")
             arguments = json.encode({"input": item.get("input")}).decode()
             item = item | {"arguments": arguments}
+        if not self.requires_call_ids:
+            item = {"call_id": ""} | item
         if item_type == "function_call":
             call = build_chat_call(item["call_id"], item["name"], item["arguments"])
             self._add_to_turn(messages, "tool_calls", [call])

@@ -30,6 +30,7 @@ class _LlamaCppEmulation(ConverterEmulation):
     """Follows `tools/server/server-chat.cpp`."""
 
     puts_results_first = False
+    requires_call_ids = True
 
     def append_item(self, messages: list[Json], item: Json) -> None:
         if isinstance(item.get("content"), str):

@@ -38,9 +38,6 @@ class _OllamaEmulation(ConverterEmulation):
             ]
         return payload
 
-    def append_item(self, messages: list[Json], item: Json) -> None:
-        super().append_item(messages, {"call_id": ""} | item)
-
     def get_reasoning(self, item: Json) -> str:
         return ""  # which field Ollama reads depends on its version
 

@@ -29,6 +29,7 @@ class _VllmEmulation(ConverterEmulation):
     """
 
     reasoning_field = "reasoning"
+    requires_call_ids = True
     converts_custom_calls = True
 
     def convert_request(self, request: Json, api: str) -> Json:
@@ -85,7 +86,7 @@ class _SglangEmulation(ConverterEmulation):
             item = item | {"role": "system"}
         if isinstance(item.get("output"), list):
             item = item | {"output": join_texts(item["output"])}
-        super().append_item(messages, {"call_id": ""} | item)
+        super().append_item(messages, item)
 
 
 @dataclass(frozen=True)
