@@ -111,32 +111,31 @@ def has_prefix(string: String, prefix: str) -> bool:
     return start.startswith(prefix.encode())
 
 
-def concatenate_strings(*strings: String) -> String:
-    """Concatenate `strings` without decoding any: escaped JSON can be joined as is."""
+def join_strings(strings: Sequence[String], separator: str = "") -> String:
+    """Join `strings` without decoding any: escaped JSON can be joined as it is."""
     for string in strings:
         if type(string) is Raw:
             break
     else:
-        return "".join(strings)  # type: ignore[arg-type]
-    pieces: list[bytes | memoryview] = [b'"']
-    for string in strings:
-        if type(string) is Raw:
-            pieces.append(memoryview(string)[1:-1])
-        else:
-            pieces.append(_encode(string)[1:-1])
-    pieces.append(b'"')
-    return Raw(b"".join(pieces))
+        return separator.join(strings)  # type: ignore[arg-type]
+    if len(strings) == 1:
+        return strings[0]
+    views = [
+        memoryview(string if type(string) is Raw else _encode(string))
+        for string in strings
+    ]
+    # The outer quotes stay, so that a long text is copied only once.
+    pieces = [view[1:-1] for view in views]
+    pieces[0] = views[0][:-1]
+    pieces[-1] = views[-1][1:]
+    return Raw(_encode(separator)[1:-1].join(pieces))
 
 
 def join_paragraphs(strings: Sequence[String]) -> String:
     """Join the non-empty `strings`, with a blank line between each two."""
-    pieces: list[String] = []
-    for string in strings:
-        if string:
-            pieces += ("\n\n", string)
-    if len(pieces) == 2:
-        return pieces[1]
-    return concatenate_strings(*pieces[1:])
+    if not all(strings):
+        strings = [string for string in strings if string]
+    return join_strings(strings, "\n\n")
 
 
 def decode_string(value: Value) -> str:

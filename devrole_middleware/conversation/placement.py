@@ -30,7 +30,7 @@ Invariants:
 from copy import replace
 from typing import Any
 
-from ..body.values import ABSENT, concatenate_strings
+from ..body.values import ABSENT, join_strings
 from ..report import Move
 from .content import Text, is_billing_line, is_readable, merge_fields, merge_texts
 from .exchanges import Conversation
@@ -369,7 +369,7 @@ class _Placer:
         """Put `texts` into the policy's template. The note keeps their fields."""
         text = merge_texts(texts)
         prefix, suffix = self._conversation.policy.note.split("{text}")
-        return Text(concatenate_strings(prefix, text.string, suffix), text.fields)
+        return Text(join_strings((prefix, text.string, suffix)), text.fields)
 
     def _is_open_user_turn(self, turn: Part) -> bool:
         conversation = self._conversation
