@@ -48,7 +48,7 @@ from .model import (
     build_message,
     is_same_speaker,
 )
-from .runs import Run, extract_runs
+from .runs import Run, extract_instructions, group_runs
 
 _HOISTED_ROLES = {
     "hoist": ("developer",),
@@ -74,12 +74,10 @@ def place_instructions(conversation: Conversation) -> None:
     """Apply the policy's placement to every instruction of `conversation`."""
     if not conversation.policy.system_role:
         _convert_system_field(conversation)
-    parts, runs = extract_runs(conversation)
-    instructions = []
-    for run in runs:
-        instructions += run.instructions
+    parts, instructions = extract_instructions(conversation)
     if not instructions:
         return
+    runs = group_runs(conversation, parts, instructions)
     placer = _Placer(conversation, parts)
     expired_indexes = conversation.dialect.find_expired(
         instructions, conversation.items
@@ -87,8 +85,7 @@ def place_instructions(conversation: Conversation) -> None:
     if expired_indexes:
         placer.remove_expired(runs, expired_indexes)
     leading_run = None if conversation.context.is_continuation else runs.pop(0)
-    for run in runs:
-        placer.place_later_run(run)
+    placer.place_later_runs(runs)
     if leading_run is not None:  # last, because it depends on what the others hoist
         placer.place_leading_run(leading_run)
     if not placer.moves:
@@ -155,44 +152,38 @@ class _Placer:
                 else:
                     run.instructions.append(instruction)
 
-    def place_later_run(self, run: Run) -> None:
-        """Place a `run` that follows a turn, in this request or in a stored one."""
+    def place_later_runs(self, runs: list[Run]) -> None:
+        """Place the `runs` that follow a turn, in this request or in a stored one."""
         policy = self._conversation.policy
         context = self._conversation.context
-        hoisted_roles = _HOISTED_ROLES.get(policy.placement, ())
-        is_answered_turn = not (
-            (run.previous is not None and run.previous.kind in CLIENT_KINDS)
-            or (run.next is not None and run.next.kind in CLIENT_KINDS)
+        hoisted_roles = (
+            () if context.is_continuation else _HOISTED_ROLES.get(policy.placement, ())
         )
-        is_field_unstored = (
-            policy.system_role and context.system_location is _UNSTORED_FIELD
-        )
-        inline = []
-        needs_note = policy.placement != "hoist-only" or not policy.system_role
-        for instruction in run.instructions:
-            if is_answered_turn or instruction.media:
-                inline.append(instruction)
-            elif not instruction.texts:
-                self._add_moves([instruction], "removed")
-            elif (
-                instruction.message.role not in hoisted_roles or context.is_continuation
-            ):
-                inline.append(instruction)
-            else:
-                self._hoisted.append(instruction)
-                if is_field_unstored:  # the next turn must have the text too
+        is_unstored = policy.system_role and context.system_location is _UNSTORED_FIELD
+        prefers_notes = policy.placement != "hoist-only" or not policy.system_role
+        for run in runs:
+            is_answered_turn = not (
+                (run.previous is not None and run.previous.kind in CLIENT_KINDS)
+                or (run.next is not None and run.next.kind in CLIENT_KINDS)
+            )
+            inline = []
+            needs_note = prefers_notes
+            for instruction in run.instructions:
+                if is_answered_turn or instruction.media:
                     inline.append(instruction)
-                    needs_note = True
-        if not inline:
-            return
-        if needs_note:
-            self._place_note(inline, run)
-        elif _is_lone_system(inline) and inline[0].offset >= run.start:
-            self._keep_message(inline[0])
-        else:
-            message = self._build_system_message(inline, has_media=True)
-            self._insert_part(max(inline[0].offset, run.start), message)
-            self._add_moves(inline, "folded", "system")
+                elif not instruction.texts:
+                    self._add_moves([instruction], "removed")
+                elif instruction.message.role not in hoisted_roles:
+                    inline.append(instruction)
+                else:
+                    self._hoisted.append(instruction)
+                    if is_unstored:  # the next turn must have the text too
+                        inline.append(instruction)
+                        needs_note = True
+            if inline and needs_note:
+                self._place_note(inline, run)
+            elif inline:
+                self._place_system_message(inline, run)
 
     def place_leading_run(self, run: Run) -> None:
         """Place the `run` before the first turn, and the whole system prompt."""
@@ -251,6 +242,14 @@ class _Placer:
         if self._merged_turns:
             return [part for part in parts if part not in self._merged_turns]
         return parts
+
+    def _place_system_message(self, instructions: list[Instruction], run: Run) -> None:
+        offset = instructions[0].offset
+        if _is_lone_system(instructions) and offset >= run.start:
+            return self._keep_message(instructions[0])
+        message = self._build_system_message(instructions, has_media=True)
+        self._insert_part(max(offset, run.start), message)
+        self._add_moves(instructions, "folded", "system")
 
     def _place_note(self, instructions: list[Instruction], run: Run) -> None:
         turn = run.previous

@@ -19,6 +19,8 @@ from .model import (
     is_in_result_item,
 )
 
+_NON_TURN_KINDS = frozenset({INSTRUCTION, EXEMPT})
+
 
 class Run(Struct, gc=False):
     """Instructions, and the turns beside them; None at an end of the conversation.
@@ -35,51 +37,75 @@ class Run(Struct, gc=False):
     end: int
 
 
-def extract_runs(conversation: Conversation) -> tuple[list[Part], list[Run]]:
-    """Return the parts that are not instructions, and the runs in order.
+def extract_instructions(
+    conversation: Conversation,
+) -> tuple[list[Part], list[Instruction]]:
+    """Split the parts into the others and the instructions that are not exempt."""
+    other_parts: list[Part] = []
+    instructions = []
+    for part in conversation.parts:
+        if part.kind is INSTRUCTION:
+            instruction = conversation.dialect.parse_instruction(part)  # type: ignore[arg-type]
+            if instruction is not None:
+                instruction.offset = len(other_parts)
+                instructions.append(instruction)
+                continue
+        other_parts.append(part)
+    return other_parts, instructions
+
+
+def group_runs(
+    conversation: Conversation, parts: list[Part], instructions: list[Instruction]
+) -> list[Run]:
+    """Group `instructions` into runs. `parts` are the conversation's other parts.
 
     The first run precedes the first turn, unless the conversation is a continuation.
     Only that run can be empty.
     """
-    parse_instruction = conversation.dialect.parse_instruction
-    other_parts: list[Part] = []
     runs = []
-    instructions: list[Instruction] = []
-    is_leading = not conversation.context.is_continuation
-    previous = None
-    start = 0
-    parts_before_results = None
-    for part in conversation.parts:
-        kind = part.kind
-        if kind is INSTRUCTION or kind is EXEMPT:
-            instruction = None if kind is EXEMPT else parse_instruction(part)  # type: ignore[arg-type]
-            if instruction is None:
-                other_parts.append(part)
-            else:
-                instruction.offset = len(other_parts)
-                instructions.append(instruction)
+    run = None
+    if not conversation.context.is_continuation:
+        end = _find_turn(parts, 0)
+        run = Run([], None, parts[end] if end < len(parts) else None, 0, end)
+        runs.append(run)
+    pending_parts = None
+    for instruction in instructions:
+        if run is not None and instruction.offset <= run.end:
+            run.instructions.append(instruction)
             continue
-        if instructions or is_leading:
-            if is_leading:
-                ends_run = True
-            elif kind in CLIENT_KINDS:
-                ends_run = not is_in_result_item(part)
-            elif previous is None or previous.kind in CLIENT_KINDS:
-                ends_run = True
+        start = instruction.offset
+        while start and parts[start - 1].kind in _NON_TURN_KINDS:
+            start -= 1
+        run = Run(
+            [instruction], parts[start - 1] if start else None, None, start, len(parts)
+        )
+        runs.append(run)
+        for end in range(instruction.offset, len(parts)):
+            part = parts[end]
+            if part.kind in _NON_TURN_KINDS:
+                continue
+            if part.kind in CLIENT_KINDS:
+                is_pending = is_in_result_item(part)
+            elif run.previous is None or run.previous.kind in CLIENT_KINDS:
+                is_pending = False
             else:
-                if parts_before_results is None:
-                    parts_before_results = _find_parts_before_results(conversation)
-                ends_run = part not in parts_before_results
-            if ends_run:
-                runs.append(Run(instructions, previous, part, start, len(other_parts)))
-                instructions = []
-                is_leading = False
-        other_parts.append(part)
-        previous = part
-        start = len(other_parts)
-    if instructions or is_leading:
-        runs.append(Run(instructions, previous, None, start, len(other_parts)))
-    return other_parts, runs
+                if pending_parts is None:
+                    pending_parts = _find_parts_before_results(conversation)
+                is_pending = part in pending_parts
+            if not is_pending:
+                run.next = part
+                run.end = end
+                break
+            run.previous = part
+            run.start = end + 1
+    return runs
+
+
+def _find_turn(parts: list[Part], index: int) -> int:
+    """Return the index of the first turn from `index` on, or the length of `parts`."""
+    while index < len(parts) and parts[index].kind in _NON_TURN_KINDS:
+        index += 1
+    return index
 
 
 def _find_parts_before_results(conversation: Conversation) -> set[Part]:
