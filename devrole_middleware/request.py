@@ -3,6 +3,8 @@
 from codecs import BOM_UTF8
 from collections.abc import Mapping
 from copy import replace
+from itertools import compress, count
+from operator import attrgetter
 from time import perf_counter
 from typing import Any
 
@@ -15,11 +17,9 @@ from .body.values import ABSENT, DECODE_ERRORS, decode_string
 from .conversation.exchanges import Conversation
 from .conversation.model import (
     CLIENT_KINDS,
-    INSTRUCTION,
     MODEL_KINDS,
     NO_RECORD,
     OTHER,
-    Kind,
     Part,
     UnparsedItems,
 )
@@ -29,6 +29,8 @@ from .policy import Policy
 from .repairs import apply_repairs, select_repairs
 from .report import ChangeLog, Report
 
+_INSTRUCTION_ROLES = frozenset({"system", "developer"})
+_get_role = attrgetter("role")
 _MOVING_PLACEMENTS = frozenset({"hoist", "inline", "hoist-only", "hoist-all"})
 
 
@@ -237,38 +239,47 @@ def _parse_instruction_exchanges(dialect: Dialect, items: list[Any]) -> list[Par
     That is the client's side. For an instruction that follows the model's item, it is
     the whole exchange, because the model's turn may have calls that await results.
     """
-    kinds = dialect.list_kinds(items)
-    item_count = len(kinds)
-    kinds.append(INSTRUCTION)  # it ends the search
+    # The only pass over all the items, so it stays in C.
+    is_instruction = map(_INSTRUCTION_ROLES.__contains__, map(_get_role, items))
+    get_kind = dialect.get_kind
     parts: list[Part] = []
     end = 0
-    index = kinds.index(INSTRUCTION)
-    while index < item_count:
-        start = _skip_backward(kinds, index, end, MODEL_KINDS)
-        has_client_turn = start == 0 or not CLIENT_KINDS.isdisjoint(kinds[start:index])
-        if not has_client_turn:
-            start = _skip_backward(kinds, start, end, CLIENT_KINDS)
-            while index < item_count and kinds[index] not in CLIENT_KINDS:
-                index += 1
+    for index in compress(count(), is_instruction):
+        if index < end:
+            continue
+        start = index
+        awaits_client = True
+        while start > end:
+            kind = get_kind(items[start - 1])
+            if kind in MODEL_KINDS:
+                break
+            awaits_client = awaits_client and kind not in CLIENT_KINDS
+            start -= 1
+        awaits_client = awaits_client and start > 0
+        while (
+            awaits_client
+            and start > end
+            and get_kind(items[start - 1]) not in CLIENT_KINDS
+        ):
+            start -= 1
         if start > end:
-            parts.append(UnparsedItems(NO_RECORD, None, OTHER, items[end:start]))
-        end = index
-        while end < item_count and kinds[end] not in MODEL_KINDS:
+            parts.append(
+                UnparsedItems(NO_RECORD, None, OTHER, items[end:start], is_changed=True)
+            )
+        end = index + 1
+        while end < len(items):
+            kind = get_kind(items[end])
+            if kind in CLIENT_KINDS:
+                awaits_client = False
+            elif kind in MODEL_KINDS and not awaits_client:
+                break
             end += 1
         parts += dialect.parse_items(items, start, end)
-        index = kinds.index(INSTRUCTION, end)
-    if end < item_count:
-        parts.append(UnparsedItems(NO_RECORD, None, OTHER, items[end:]))
+    if end < len(items):
+        parts.append(
+            UnparsedItems(NO_RECORD, None, OTHER, items[end:], is_changed=True)
+        )
     return parts
-
-
-def _skip_backward(
-    kinds: list[Kind], index: int, limit: int, stop_kinds: frozenset[str]
-) -> int:
-    """Return the index after the last of `stop_kinds` before `index`, or `limit`."""
-    while index > limit and kinds[index - 1] not in stop_kinds:
-        index -= 1
-    return index
 
 
 def _build_mapping(request: ParsedRequest, body: Any) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """The dialect interface, with the behaviour that most APIs share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from msgspec import DecodeError, json
@@ -41,6 +41,7 @@ from ..conversation.model import (
     EXEMPT,
     INSTRUCTION,
     NO_RECORD,
+    OTHER,
     RESULT,
     USER,
     Instruction,
@@ -148,9 +149,9 @@ class Dialect(ABC):
 
     # Parsing and writing
 
-    @abstractmethod
-    def list_kinds(self, items: list[Any]) -> list[Kind]:
-        """Return the kind of each item. A user message may hold results."""
+    def get_kind(self, item: Any) -> Kind:
+        """Return the kind of `item` from its labels. A user message may hold results."""
+        return KIND_BY_ROLE.get(item.role, OTHER)
 
     @abstractmethod
     def parse_items(self, items: list[Any], start: int, end: int) -> list[Part]:
@@ -160,14 +161,12 @@ class Dialect(ABC):
         """Return the items of `parts`. An unchanged part is written as it was sent."""
         items = []
         for part in parts:
-            if part.is_changed:
-                items.append(self.write_part(part))
+            if not part.is_changed:
+                items.append(part.record)
             elif type(part) is UnparsedItems:
                 items += part.content
-            elif type(part) is Message and part.calls and has_changed_call(part):
-                items.append(self.write_part(part))
             else:
-                items.append(part.record)
+                items.append(self.write_part(part))
         return items
 
     @abstractmethod
@@ -279,9 +278,15 @@ class Dialect(ABC):
         """Return the call that `message` has in a deprecated field, if any."""
         return None
 
-    def remove_legacy_call(self, message: Message) -> None:
-        """Remove the field that `get_legacy_call` reads."""
-        return
+    def convert_function_messages(
+        self, parts: list[Part], derive_id: Callable[[int], str]
+    ) -> bool:
+        """Make a call of each legacy call in `parts`, and a result of its answer.
+
+        Args:
+            derive_id: Returns the id of a call, given how many precede it.
+        """
+        return False
 
     # Whole requests and responses, as decoded JSON
 
@@ -372,13 +377,6 @@ class Dialect(ABC):
         return []
 
 
-def has_changed_call(message: Message) -> bool:
-    for call in message.calls:  # noqa: SIM110 - `any` is slower, for every message
-        if call.is_changed:
-            return True
-    return False
-
-
 def update_record(record: Any, **values: Value) -> Any:
     """Return a copy of `record` with `values`.
 
@@ -388,11 +386,11 @@ def update_record(record: Any, **values: Value) -> Any:
     return record.__replace__(**changes)
 
 
-def write_message(message: Message) -> Any:
-    """Return the item that has the role, the content and the fields of `message`."""
+def write_message(message: Message, content: Value) -> Any:
+    """Return the item that has `content`, and the role and the fields of `message`."""
     if message.record is NO_RECORD:
-        return Item(message.role, message.content)
-    return message.record.__replace__(role=message.role, content=message.content)
+        return Item(message.role, content)
+    return message.record.__replace__(role=message.role, content=content)
 
 
 def _move_cache_control(value: Value, texts: list[Text], media: list[Block]) -> None:

@@ -1,5 +1,6 @@
 """OpenAI Chat Completions."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 from ..body.records import (
@@ -16,7 +17,14 @@ from ..body.records import (
     to_record,
 )
 from ..body.scanner import Scanner
-from ..body.values import ABSENT, decode_fields, get_json_type, is_non_empty, is_null
+from ..body.values import (
+    ABSENT,
+    contains_null,
+    decode_fields,
+    get_json_type,
+    is_non_empty,
+    is_null,
+)
 from ..conversation.model import (
     ASSISTANT,
     NO_RECORD,
@@ -140,8 +148,8 @@ class ChatDialect(Dialect):
         body.add_generation_prompt = ABSENT
         return True
 
-    def list_kinds(self, items: list[Any]) -> list[Kind]:
-        return [CHAT_KIND_BY_ROLE.get(item.role, OTHER) for item in items]
+    def get_kind(self, item: ChatItem) -> Kind:
+        return CHAT_KIND_BY_ROLE.get(item.role, OTHER)
 
     def parse_items(self, items: list[ChatItem], start: int, end: int) -> list[Part]:
         parts: list[Part] = []
@@ -220,7 +228,7 @@ class ChatDialect(Dialect):
         if isinstance(part, ToolResult):
             return self._write_result(part)
         assert isinstance(part, Message)
-        item = write_message(part)
+        item = write_message(part, part.content)
         if part.calls:
             calls = [self._write_call(call) for call in part.calls]
             return build_record(ChatItem, get_fields(item) | {"tool_calls": calls})
@@ -261,11 +269,18 @@ class ChatDialect(Dialect):
         is_changed = False
         for part in parts:
             item = part.record
-            for name in _STRING_FIELDS:
-                value = getattr(item, name)
-                if value is not ABSENT and is_null(value):
-                    part.update_fields(**{name: ABSENT})
-                    is_changed = True
+            values = (
+                item.name,
+                item.tool_call_id,
+                item.reasoning_content,
+                item.reasoning,
+            )
+            if contains_null(values):
+                names = [
+                    name for name in _STRING_FIELDS if is_null(getattr(item, name))
+                ]
+                part.update_fields(**dict.fromkeys(names, ABSENT))
+                is_changed = True
             calls = item.tool_calls
             if calls is ABSENT or part.calls:
                 continue
@@ -291,8 +306,32 @@ class ChatDialect(Dialect):
             function.arguments,
         )
 
-    def remove_legacy_call(self, message: Message) -> None:
-        message.update_fields(function_call=ABSENT)
+    def convert_function_messages(
+        self, parts: list[Part], derive_id: Callable[[int], str]
+    ) -> bool:
+        is_changed = False
+        call_count = 0
+        call_id = ABSENT  # of the call that awaits its result
+        for part in parts:
+            if type(part) is ToolResult:
+                if part.tool_type == "legacy":
+                    part.tool_type = "function"
+                    part.call_id = call_id if part.call_id is ABSENT else part.call_id
+                    part.is_changed = is_changed = True
+            elif part.kind is ASSISTANT:
+                call_id = ABSENT
+                if part.record.function_call is ABSENT or part.opaque_call_ids:
+                    continue
+                assert isinstance(part, Message)
+                call = self.get_legacy_call(part)
+                if call:
+                    call_id = derive_id(call_count)
+                    call_count += 1
+                    call.set_id(call_id)
+                    part.calls = [*part.calls, call]
+                    part.update_fields(function_call=ABSENT)
+                    is_changed = True
+        return is_changed
 
     def from_chat(
         self, messages: list[Json], tools: list[Json], max_tokens: int

@@ -14,17 +14,18 @@ from ..conversation.content import (
 )
 from ..conversation.model import (
     ASSISTANT,
+    NO_RECORD,
     OTHER,
     RESULT,
     USER,
     Instruction,
-    Kind,
     Message,
     Part,
     RequestContext,
     SystemLocation,
     ToolCall,
     ToolResult,
+    UnparsedItems,
     build_message,
 )
 from ..errors import RequestError
@@ -37,7 +38,6 @@ from .base import (
     copy_field,
     decode_arguments,
     get_content_text,
-    update_record,
     write_message,
 )
 
@@ -108,9 +108,6 @@ class MessagesDialect(Dialect):
         if other_blocks:
             body.system = to_blocks(body.system, "text") + other_blocks
 
-    def list_kinds(self, items: list[MessagesItem]) -> list[Kind]:
-        return [KIND_BY_ROLE.get(item.role, OTHER) for item in items]
-
     def parse_items(
         self, items: list[MessagesItem], start: int, end: int
     ) -> list[Part]:
@@ -132,32 +129,34 @@ class MessagesDialect(Dialect):
         return parts
 
     def write_parts(self, parts: list[Part]) -> list[Any]:
-        # Each run of results that share a holder first becomes one message.
-        messages: list[Part] = []
-        results: list[ToolResult] = []
+        items = []
+        results: list[ToolResult] = []  # a run of them that share a holder
         for part in parts:
             if results:
                 holder = results[0].holder
                 if type(part) is not ToolResult or part.holder is not holder:
-                    messages.append(_join_results(results, has_content=part is holder))
+                    items.append(_write_results(results, has_content=part is holder))
                     results = []
                     if part is holder:
                         continue
             if type(part) is ToolResult:
                 results.append(part)
+            elif not part.is_changed:
+                items.append(part.record)
+            elif type(part) is UnparsedItems:
+                items += part.content
             else:
-                messages.append(part)
+                items.append(self.write_part(part))
         if results:
-            messages.append(_join_results(results, has_content=False))
-        return super().write_parts(messages)
+            items.append(_write_results(results, has_content=False))
+        return items
 
     def write_part(self, part: Part) -> Any:
         assert isinstance(part, Message)
-        item = write_message(part)
         if not part.calls:
-            return item
+            return write_message(part, part.content)
         calls = [_write_call(call) for call in part.calls]
-        return item.__replace__(content=to_blocks(part.content, "text") + calls)
+        return write_message(part, to_blocks(part.content, "text") + calls)
 
     def is_exempt(self, message: Message, media: list[Block]) -> bool:
         if any(block.type in _EXEMPT_BLOCK_TYPES for block in media):
@@ -311,7 +310,7 @@ def _split_results(message: Message) -> list[Part]:
     return parts
 
 
-def _join_results(results: list[ToolResult], *, has_content: bool) -> Message:
+def _write_results(results: list[ToolResult], *, has_content: bool) -> Any:
     """Return the user message of `results`, with their holder's other blocks or not."""
     holder = results[0].holder or build_message("user", [])
     is_changed = holder.is_changed
@@ -323,25 +322,24 @@ def _join_results(results: list[ToolResult], *, has_content: bool) -> Message:
             blocks += other_blocks[offset : result.offset]
             offset = result.offset
         block = result.record
+        if block is NO_RECORD:
+            block = Block("tool_result")
         if result.is_changed:
-            block = update_record(
-                block,
-                type="tool_result",
-                tool_use_id=result.call_id,
-                content=result.content,
+            block = block.__replace__(
+                tool_use_id=result.call_id, content=result.content
             )
             is_changed = True
         blocks.append(block)
+    if not is_changed:
+        return holder.record
     blocks += other_blocks[offset:]
-    return Message(
-        holder.record, holder.index, USER, blocks, "user", is_changed=is_changed
-    )
+    return write_message(holder, blocks)
 
 
 def _write_call(call: ToolCall) -> Any:
     if not call.is_changed:
         return call.record
-    return update_record(call.record, id=call.id, input=call.arguments)
+    return call.record.__replace__(id=call.id, input=call.arguments)
 
 
 def _has_signed_block(item: MessagesItem) -> bool:

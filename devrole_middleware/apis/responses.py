@@ -81,14 +81,6 @@ _EXEMPT_TYPES = (
 )
 
 
-_TOOL_TYPE_BY_ITEM_TYPE: dict[object, ToolType] = {
-    "function_call": "function",
-    "function_call_output": "function",
-    "custom_tool_call": "custom",
-    "custom_tool_call_output": "custom",
-}
-
-
 class _KindTable(dict[object, Kind | None]):
     """Maps an item's `type` to its kind; to None if its role decides."""
 
@@ -204,11 +196,8 @@ class ResponsesDialect(Dialect):
         own_texts, _ = parse_content(body.instructions)
         body.instructions = join_paragraphs([text.string for text in own_texts + texts])
 
-    def list_kinds(self, items: list[ResponsesItem]) -> list[Kind]:
-        return [
-            _get_type_kind(item.type) or KIND_BY_ROLE.get(item.role, OTHER)
-            for item in items
-        ]
+    def get_kind(self, item: ResponsesItem) -> Kind:
+        return _get_type_kind(item.type) or KIND_BY_ROLE.get(item.role, OTHER)
 
     def parse_items(
         self, items: list[ResponsesItem], start: int, end: int
@@ -216,36 +205,31 @@ class ResponsesDialect(Dialect):
         parts: list[Part] = []
         for index in range(start, end):
             item = items[index]
-            kind = _get_type_kind(item.type)
-            tool_type = _TOOL_TYPE_BY_ITEM_TYPE.get(item.type, "built-in")
-            if kind is RESULT:
-                parts.append(
-                    ToolResult(
-                        item,
-                        index,
-                        kind,
-                        item.output,
-                        tool_type,
-                        item.call_id,
-                        item.name,
-                    )
+            item_type = item.type
+            if item_type == "function_call":
+                part: Part = ToolCall(
+                    item,
+                    index,
+                    ASSISTANT,
+                    ABSENT,
+                    "function",
+                    item.call_id,
+                    item.name,
+                    item.arguments,
                 )
-            elif tool_type != "built-in":
-                arguments = item.arguments if tool_type == "function" else item.input
-                parts.append(
-                    ToolCall(
-                        item,
-                        index,
-                        ASSISTANT,
-                        ABSENT,
-                        tool_type,
-                        item.call_id,
-                        item.name,
-                        arguments,
-                    )
+            elif item_type == "function_call_output":
+                part = ToolResult(
+                    item,
+                    index,
+                    RESULT,
+                    item.output,
+                    "function",
+                    item.call_id,
+                    item.name,
                 )
             else:
-                parts.append(_parse_message(item, index, kind))
+                part = _parse_other_item(item, index)
+            parts.append(part)
         return parts
 
     def write_part(self, part: Part) -> Any:
@@ -360,8 +344,27 @@ class ResponsesDialect(Dialect):
         return advice
 
 
-def _parse_message(item: ResponsesItem, index: int, type_kind: Kind | None) -> Message:
-    """Parse an `item` that is no function call, custom call or result."""
+def _parse_other_item(item: ResponsesItem, index: int) -> Part:
+    """Parse an `item` that is neither a function's call nor its output."""
+    if item.type == "custom_tool_call":
+        return ToolCall(
+            item,
+            index,
+            ASSISTANT,
+            ABSENT,
+            "custom",
+            item.call_id,
+            item.name,
+            item.input,
+        )
+    type_kind = _get_type_kind(item.type)
+    if type_kind is RESULT:
+        tool_type: ToolType = (
+            "custom" if item.type == "custom_tool_call_output" else "built-in"
+        )
+        return ToolResult(
+            item, index, RESULT, item.output, tool_type, item.call_id, item.name
+        )
     kind = type_kind or KIND_BY_ROLE.get(item.role, OTHER)
     message = Message(item, index, kind, item.content, item.role)
     if type_kind is ASSISTANT:  # a built-in tool has a result type of its own

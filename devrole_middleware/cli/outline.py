@@ -70,10 +70,11 @@ def build_outline(request: Json, dialect: Dialect) -> list[DiffLine]:
 def describe_malformed_items(request: Json, dialect: Dialect) -> Iterator[str]:
     """Yield a line for each item that the rewrite skips because of a wrong type."""
     for items in _list_records(request, dialect):
-        kinds = dialect.list_kinds(items)
         for index, item in enumerate(items):
             if not is_malformed(item):
-                if kinds[index] is INSTRUCTION and not is_readable(item.content):
+                if dialect.get_kind(item) is INSTRUCTION and not is_readable(
+                    item.content
+                ):
                     yield f"{index:>6}  its content is neither a string nor a list"
             elif isinstance(get_original(item), dict):
                 yield f"{index:>6}  its role is not a string"

@@ -60,7 +60,7 @@ class Row(Struct, gc=False):
         if any(has_field(items, "weight") for items in conversations):
             return True
         return not may_end_on_prefill and any(
-            self.request.dialect.list_kinds(items[-1:]) == [ASSISTANT]
+            self.request.dialect.get_kind(items[-1]) is ASSISTANT
             for items in conversations
         )
 

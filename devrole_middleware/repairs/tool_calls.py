@@ -8,7 +8,6 @@ from hashlib import blake2b
 from msgspec import Struct, json
 
 from ..body.values import (
-    ABSENT,
     DECODE_ERRORS,
     decode_string,
     format_json,
@@ -24,7 +23,6 @@ from ..conversation.content import (
 )
 from ..conversation.exchanges import Conversation, Exchange
 from ..conversation.model import (
-    ASSISTANT,
     BLANK_CONTENT,
     MAX_COPIED_LENGTH,
     OTHER,
@@ -55,37 +53,35 @@ _validate_object = json.Decoder(_AnyObject).decode
 
 def convert_legacy_calls(conversation: Conversation) -> bool:
     """Turn custom, untyped and `function_call` calls into function calls."""
-    is_changed = False
-    legacy_count = 0
-    legacy_id = ABSENT  # of the `function_call` that awaits its result
-    custom_results = []
-    for part in conversation.parts:
-        if type(part) is ToolResult:
-            if part.tool_type == "custom":
-                custom_results.append(part)
-            elif part.tool_type == "legacy":
-                _convert_result(part)
-                part.call_id = legacy_id if part.call_id is ABSENT else part.call_id
-                is_changed = True
-            continue
-        for call in part.calls:
-            if call.tool_type != "function":
-                is_changed |= _convert_call(call)
-        if type(part) is Message and part.kind is ASSISTANT:
-            legacy_id = ABSENT
-            legacy_call = conversation.dialect.get_legacy_call(part)
-            if legacy_call and not part.opaque_call_ids:
-                legacy_id = _derive_call_id("function_call", legacy_count)
-                legacy_call.set_id(legacy_id)
-                legacy_count += 1
-                conversation.dialect.remove_legacy_call(part)
-                part.calls = [*part.calls, legacy_call]
-                is_changed = True
+    is_changed = conversation.dialect.convert_function_messages(
+        conversation.parts, _derive_legacy_id
+    )
     if is_changed:
         conversation.set_parts(conversation.parts)
+    for call in conversation.calls:
+        if call.tool_type != "function":
+            is_changed |= _convert_call(call)
+    custom_results = [
+        part
+        for part in conversation.parts
+        if type(part) is ToolResult and part.tool_type == "custom"
+    ]
     if custom_results:
         is_changed |= _convert_custom_results(conversation, custom_results)
+    if is_changed:
+        _mark_changed_messages(conversation)
     return is_changed
+
+
+def _derive_legacy_id(index: int) -> str:
+    return _derive_call_id("function_call", index)
+
+
+def _mark_changed_messages(conversation: Conversation) -> None:
+    """Mark each message that has a changed call, so that it is written again."""
+    for part in conversation.parts:
+        for call in part.calls:
+            part.is_changed |= call.is_changed
 
 
 def _convert_call(call: ToolCall) -> bool:
@@ -96,11 +92,6 @@ def _convert_call(call: ToolCall) -> bool:
     call.tool_type = "function"
     call.is_changed = True
     return True
-
-
-def _convert_result(result: ToolResult) -> None:
-    result.tool_type = "function"
-    result.is_changed = True
 
 
 def _convert_custom_results(
@@ -116,7 +107,8 @@ def _convert_custom_results(
             result for result in results if decode_string(result.call_id) in call_ids
         ]
     for result in results:
-        _convert_result(result)
+        result.tool_type = "function"
+        result.is_changed = True
     return bool(results)
 
 
@@ -136,6 +128,8 @@ def repair_arguments(conversation: Conversation) -> bool:
                 text if is_encoded else parse_json_like(text, call.arguments)
             )
             call.is_changed = is_changed = True
+    if is_changed:
+        _mark_changed_messages(conversation)
     return is_changed
 
 
@@ -189,8 +183,9 @@ def _replace_call_ids(
     for exchange in conversation.irregular_exchanges:
         for call, result in exchange.late_results:
             is_changed |= _copy_call_id(call, result)
-    if is_changed:  # a result may have lost the call that it could have belonged to
-        conversation.set_parts(conversation.parts)
+    if is_changed:
+        _mark_changed_messages(conversation)
+        conversation.set_parts(conversation.parts)  # the new ids may leave orphans
     return is_changed
 
 
