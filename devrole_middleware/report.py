@@ -1,7 +1,7 @@
 """The report of a rewrite. It holds indexes, counts and field names, but no text."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Move(NamedTuple):
@@ -58,24 +58,24 @@ class ChangeLog:
     def build_report(
         self, api: str, model: str, placement: str, seconds: float
     ) -> Report:
-        counts = {"folded": 0, "hoisted": 0, "noted": 0, "renamed": 0, "removed": 0}
-        for move in self.moves:
-            counts[move.action] += 1
-        repair_names = self.repair_names
-        fields = {
+        names = self.repair_names
+        fields: dict[str, Any] = {
             "api": api,
             "model": model,
             "placement": placement,
-            "folded": counts["folded"],
-            "hoisted": counts["hoisted"],
-            "noted": counts["noted"],
-            "renamed": counts["renamed"],
+            "folded": 0,
+            "hoisted": 0,
+            "noted": 0,
+            "renamed": 0,
             "merged": self.merged_count,
             "not_carried": tuple(sorted(self.not_carried)) if self.not_carried else (),
             "moves": tuple(self.moves),
             "seconds": seconds,
-            "repaired": tuple(dict.fromkeys(repair_names)) if repair_names else (),
+            "repaired": tuple(dict.fromkeys(names)) if names else (),
         }
+        for _, action, _, _ in self.moves:
+            if action != "removed":
+                fields[action] += 1
         # A frozen dataclass's `__init__` would take a tenth of a small request's time.
         report = object.__new__(Report)
         object.__setattr__(report, "__dict__", fields)

@@ -3,8 +3,6 @@
 from codecs import BOM_UTF8
 from collections.abc import Mapping
 from copy import replace
-from itertools import compress, count
-from operator import attrgetter
 from time import perf_counter
 from typing import Any
 
@@ -30,7 +28,6 @@ from .repairs import apply_repairs, select_repairs
 from .report import ChangeLog, Report
 
 _INSTRUCTION_ROLES = frozenset({"system", "developer"})
-_get_role = attrgetter("role")
 _MOVING_PLACEMENTS = frozenset({"hoist", "inline", "hoist-only", "hoist-all"})
 
 
@@ -234,52 +231,55 @@ def _rewrite_items(conversation: Conversation) -> list[Any]:
 
 
 def _parse_instruction_exchanges(dialect: Dialect, items: list[Any]) -> list[Part]:
-    """Parse as much of each exchange as placing its instructions needs.
-
-    That is the client's side. For an instruction that follows the model's item, it is
-    the whole exchange, because the model's turn may have calls that await results.
-    """
-    # The only pass over all the items, so it stays in C.
-    is_instruction = map(_INSTRUCTION_ROLES.__contains__, map(_get_role, items))
-    get_kind = dialect.get_kind
+    """Parse only the items around each instruction."""
+    # This is the only pass over all the items, and `find` then skips them in C.
+    flags = bytes([item.role in _INSTRUCTION_ROLES for item in items])
     parts: list[Part] = []
     end = 0
-    for index in compress(count(), is_instruction):
-        if index < end:
-            continue
-        start = index
-        awaits_client = True
-        while start > end:
-            kind = get_kind(items[start - 1])
-            if kind in MODEL_KINDS:
-                break
-            awaits_client = awaits_client and kind not in CLIENT_KINDS
-            start -= 1
-        awaits_client = awaits_client and start > 0
-        while (
-            awaits_client
-            and start > end
-            and get_kind(items[start - 1]) not in CLIENT_KINDS
-        ):
-            start -= 1
-        if start > end:
+    index = flags.find(True)
+    while index >= 0:
+        unparsed_start = end
+        start, end = _find_exchange_side(dialect, items, index, end)
+        if start > unparsed_start:
             parts.append(
-                UnparsedItems(NO_RECORD, None, OTHER, items[end:start], is_changed=True)
+                UnparsedItems(NO_RECORD, None, OTHER, items[unparsed_start:start])
             )
-        end = index + 1
-        while end < len(items):
-            kind = get_kind(items[end])
-            if kind in CLIENT_KINDS:
-                awaits_client = False
-            elif kind in MODEL_KINDS and not awaits_client:
-                break
-            end += 1
         parts += dialect.parse_items(items, start, end)
+        index = flags.find(True, end)
     if end < len(items):
-        parts.append(
-            UnparsedItems(NO_RECORD, None, OTHER, items[end:], is_changed=True)
-        )
+        parts.append(UnparsedItems(NO_RECORD, None, OTHER, items[end:]))
     return parts
+
+
+def _find_exchange_side(
+    dialect: Dialect, items: list[Any], index: int, min_index: int
+) -> tuple[int, int]:
+    """Return the start and the end of the items that the instruction at `index` needs.
+
+    That is the client's side of its exchange. If it follows an item of the model, it is
+    the whole exchange, because the model's turn may have calls that await results.
+    """
+    get_kind = dialect.get_kind
+    start = index
+    has_client_turn = False
+    while start > min_index:
+        kind = get_kind(items[start - 1])
+        if kind in MODEL_KINDS and has_client_turn:
+            break
+        if kind in CLIENT_KINDS:
+            has_client_turn = True
+        elif kind in MODEL_KINDS:
+            while start > min_index and get_kind(items[start - 1]) not in CLIENT_KINDS:
+                start -= 1
+            break
+        start -= 1
+    for end in range(index + 1, len(items)):
+        kind = get_kind(items[end])
+        if kind in CLIENT_KINDS:
+            has_client_turn = True
+        elif has_client_turn and kind in MODEL_KINDS:
+            return start, end
+    return start, len(items)
 
 
 def _build_mapping(request: ParsedRequest, body: Any) -> dict[str, Any]:

@@ -150,7 +150,7 @@ class Dialect(ABC):
     # Parsing and writing
 
     def get_kind(self, item: Any) -> Kind:
-        """Return the kind of `item` from its labels. A user message may hold results."""
+        """Return the kind of `item` by its labels. A user message may hold results."""
         return KIND_BY_ROLE.get(item.role, OTHER)
 
     @abstractmethod

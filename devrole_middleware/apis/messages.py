@@ -166,7 +166,7 @@ class MessagesDialect(Dialect):
     def find_expired(
         self, instructions: list[Instruction], items: list[MessagesItem]
     ) -> set[int]:
-        if all(entry.message.record.clear_at is ABSENT for entry in instructions):
+        if not [entry for entry in instructions if entry.message.record.clear_at]:
             return set()
         indexes = set()
         has_later_user = False

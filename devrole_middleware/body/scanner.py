@@ -49,6 +49,8 @@ from .values import (
 
 type _Decoder = Callable[[bytes | memoryview], Any]
 
+_CommonBlockType = Literal["text", "tool_use", "tool_result", "thinking", "image"]
+
 _MAX_CACHE_ENTRIES = 256
 _MAX_SIGNATURE_LENGTH = 3
 _MAX_EXTRA_BODY_FIELDS = 64
@@ -146,7 +148,7 @@ class Scanner:
             name: Literal[tuple(value for value in values if value is not ABSENT)]
             for name, values in self._labels.items()
         }
-        return self._build_items_type((), (), label_types)
+        return self._build_items_type((), (), label_types, _CommonBlockType)
 
     def _scan_unusual_body(
         self, data: bytes | memoryview, error_signature: tuple[str, ...]
@@ -215,12 +217,13 @@ class Scanner:
         item_names: Iterable[str],
         block_names: Iterable[str],
         label_types: dict[str, Any],
+        block_type: Any = Label,
     ) -> Any:
         """Return the type of a conversation whose records have these other fields."""
         item_types = dict(label_types)
         if self._decodes_blocks:
             names = (*Block.__struct_fields__, *sorted(block_names))
-            block_class: Any = _extend_struct(Block, names, {"type": Label})
+            block_class: Any = _extend_struct(Block, names, {"type": block_type})
             item_types["content"] = str | list[block_class]
         names = (*self._item_names, *sorted(item_names))
         item_class: Any = _extend_struct(self._item_class, names, item_types)

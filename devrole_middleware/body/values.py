@@ -125,15 +125,13 @@ def join_strings(strings: Sequence[String], separator: str = "") -> String:
         return separator.join(strings)  # type: ignore[arg-type]
     if len(strings) == 1:
         return strings[0]
-    views = [
-        memoryview(string if type(string) is Raw else _encode(string))
-        for string in strings
-    ]
-    # The outer quotes stay, so that a long text is copied only once.
-    pieces = [view[1:-1] for view in views]
-    pieces[0] = views[0][:-1]
-    pieces[-1] = views[-1][1:]
-    return Raw(_encode(separator)[1:-1].join(pieces))
+    escaped_separator = _encode(separator)[1:-1]
+    pieces: list[bytes | memoryview] = [b'"']
+    for string in strings:
+        encoded = string if type(string) is Raw else _encode(string)
+        pieces += (memoryview(encoded)[1:-1], escaped_separator)
+    pieces[-1] = b'"'
+    return Raw(b"".join(pieces))
 
 
 def join_paragraphs(strings: Sequence[String]) -> String:

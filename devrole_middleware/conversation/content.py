@@ -125,8 +125,6 @@ def to_blocks(content: Value | Text, text_type: str) -> list[Block]:
 
 def merge_texts(texts: list[Text]) -> Text:
     """Join `texts` as paragraphs, and merge their fields."""
-    if len(texts) == 1:
-        return texts[0]
     string = join_paragraphs([text.string for text in texts])
     return Text(string, merge_fields([text.fields for text in texts]))
 

@@ -167,8 +167,10 @@ class ToolResult(_BasePart):
     offset: int = 0
 
 
-class UnparsedItems(Message):
+class UnparsedItems(Message, kw_only=True):
     """Items that hold no instruction and need no repair. `content` is their list."""
+
+    is_changed: bool = True  # it has no `record` to write
 
 
 class Instruction(Struct, gc=False):

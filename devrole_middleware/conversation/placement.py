@@ -32,7 +32,14 @@ from typing import Any
 
 from ..body.values import ABSENT, join_strings
 from ..report import Move
-from .content import Text, is_billing_line, is_readable, merge_fields, merge_texts
+from .content import (
+    Media,
+    Text,
+    is_billing_line,
+    is_readable,
+    merge_fields,
+    merge_texts,
+)
 from .exchanges import Conversation
 from .model import (
     CLIENT_KINDS,
@@ -266,12 +273,7 @@ class _Placer:
         if type(turn) is not ToolResult:
             return self._place_at_turn_end(instructions, turn, run.next)
 
-        texts = []
-        with_media = []
-        for instruction in instructions:
-            texts += instruction.texts
-            if instruction.media:
-                with_media.append(replace(instruction, texts=[]))
+        texts, media = _collect_content(instructions)
         if texts:
             note = self._format_note(texts)
             if note.fields and not conversation.dialect.accepts_blocks(turn):
@@ -279,16 +281,22 @@ class _Placer:
                 self._drop_block_fields(instructions)
             conversation.dialect.append_note(turn, note)
             self._add_moves(instructions, "noted", "result end", turn.index)
-        if with_media:  # a result takes only the text
+        if media:  # a result takes only the text
+            with_media = [
+                replace(entry, texts=[]) for entry in instructions if entry.media
+            ]
             self._place_before_next_turn(with_media, run, is_reported=not texts)
 
     def _place_at_turn_end(
         self, instructions: list[Instruction], turn: Part, next_turn: Part | None
     ) -> None:
+        texts, media = _collect_content(instructions)
         first_turn = self._merged_turns.get(turn, turn)
         builder = self._get_builder(first_turn)
-        builder.contents.append(self._build_user_note(instructions))
-        builder.add_media(_list_media(instructions))
+        if texts or not media:
+            builder.contents.append(self._format_note(texts))
+        if media:
+            builder.add_media(media)
         self._add_moves(instructions, "noted", "turn end", turn.index)
         if (
             next_turn
@@ -300,28 +308,28 @@ class _Placer:
             self._conversation.changes.merged_count += 1
 
     def _place_before_next_turn(
-        self,
-        instructions: list[Instruction],
-        run: Run,
-        *,
-        is_reported: bool = True,
+        self, instructions: list[Instruction], run: Run, *, is_reported: bool = True
     ) -> None:
-        note = self._build_user_note(instructions)
-        if run.next and self._is_open_user_turn(run.next):
-            builder = self._get_builder(run.next)
-            builder.contents.insert(0, note)
-            spot, target = "turn start", run.next.index
-        else:
-            message = build_message("user", ABSENT)
-            builder = self._builders[message] = ContentBuilder(message, [note])
-            offset = min(max(instructions[-1].offset, run.start), run.end)
-            self._insert_part(offset, message)
-            spot, target = "new turn", None
-        builder.add_media(_list_media(instructions), at_start=True)
-        if is_reported:
+        texts, media = _collect_content(instructions)
+        turn = run.next
+        spot = "turn start"
+        if turn is None or not self._is_open_user_turn(turn):
+            turn = build_message("user", ABSENT)
+            spot = "new turn"
+            self._insert_part(
+                min(max(instructions[-1].offset, run.start), run.end), turn
+            )
+        builder = self._get_builder(turn)
+        if texts or not media:
+            builder.contents.insert(0, self._format_note(texts))
+        if media:
+            builder.add_media(media, at_start=True)
             # An instruction's text and its media may be two entries.
-            unique = {entry.message: entry for entry in instructions}
-            self._add_moves(list(unique.values()), "noted", spot, target)
+            instructions = list(
+                {entry.message: entry for entry in instructions}.values()
+            )
+        if is_reported:
+            self._add_moves(instructions, "noted", spot, turn.index)
 
     def _write_system_prompt(self, instructions: list[Instruction]) -> None:
         conversation = self._conversation
@@ -354,19 +362,13 @@ class _Placer:
             self._conversation.changes.not_carried |= _find_conflicts(field_sets)
         if has_media:
             builder = ContentBuilder(message, [message.content])
-            builder.add_media(_list_media(instructions))
+            builder.add_media(_collect_content(instructions)[1])
             builder.write_content(dialect.input_text_type)
         return message
 
-    def _build_user_note(self, instructions: list[Instruction]) -> Text:
-        texts = [text for instruction in instructions for text in instruction.texts]
-        if not texts and _list_media(instructions):
-            return Text("")
-        return self._format_note(texts)
-
     def _format_note(self, texts: list[Text]) -> Text:
         """Put `texts` into the policy's template. The note keeps their fields."""
-        text = merge_texts(texts)
+        text = texts[0] if len(texts) == 1 else merge_texts(texts)
         prefix, suffix = self._conversation.policy.note.split("{text}")
         return Text(join_strings((prefix, text.string, suffix)), text.fields)
 
@@ -435,8 +437,14 @@ def _find_conflicts(field_sets: list[dict[str, Any]]) -> set[str]:
     }
 
 
-def _list_media(instructions: list[Instruction]) -> list[Any]:
-    return [block for instruction in instructions for block in instruction.media]
+def _collect_content(instructions: list[Instruction]) -> tuple[list[Text], list[Media]]:
+    """Return the texts of all `instructions`, and their media."""
+    texts: list[Text] = []
+    media: list[Media] = []
+    for instruction in instructions:
+        texts += instruction.texts
+        media += instruction.media
+    return texts, media
 
 
 def _is_lone_system(instructions: list[Instruction]) -> bool:

@@ -65,8 +65,12 @@ def group_runs(
     runs = []
     run = None
     if not conversation.context.is_continuation:
-        end = _find_turn(parts, 0)
-        run = Run([], None, parts[end] if end < len(parts) else None, 0, end)
+        run = Run([], None, None, 0, len(parts))
+        for index, part in enumerate(parts):
+            if part.kind not in _NON_TURN_KINDS:
+                run.next = part
+                run.end = index
+                break
         runs.append(run)
     pending_parts = None
     for instruction in instructions:
@@ -90,7 +94,7 @@ def group_runs(
                 is_pending = False
             else:
                 if pending_parts is None:
-                    pending_parts = _find_parts_before_results(conversation)
+                    pending_parts = _find_parts_before_results(parts)
                 is_pending = part in pending_parts
             if not is_pending:
                 run.next = part
@@ -101,22 +105,17 @@ def group_runs(
     return runs
 
 
-def _find_turn(parts: list[Part], index: int) -> int:
-    """Return the index of the first turn from `index` on, or the length of `parts`."""
-    while index < len(parts) and parts[index].kind in _NON_TURN_KINDS:
-        index += 1
-    return index
-
-
-def _find_parts_before_results(conversation: Conversation) -> set[Part]:
+def _find_parts_before_results(parts: list[Part]) -> set[Part]:
     """Return the model's parts that lie between a call and a result."""
-    parts: set[Part] = set()
-    for exchange in conversation.exchanges:
-        client_turns = [part for part in exchange.client if part.kind in CLIENT_KINDS]
-        if not client_turns or client_turns[0].kind is not RESULT:
-            continue
-        for index, part in enumerate(exchange.model):
-            if part.calls or part.opaque_call_ids:
-                parts.update(exchange.model[index + 1 :])
-                break
-    return parts
+    found_parts: set[Part] = set()
+    parts_after_call: list[Part] | None = None
+    for part in parts:
+        if part.kind in CLIENT_KINDS:
+            if parts_after_call and part.kind is RESULT:
+                found_parts.update(parts_after_call)
+            parts_after_call = None
+        elif parts_after_call is not None:
+            parts_after_call.append(part)
+        elif part.calls or part.opaque_call_ids:
+            parts_after_call = []
+    return found_parts
