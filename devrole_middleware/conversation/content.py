@@ -16,6 +16,7 @@ from ..body.records import (
     get_other_fields,
 )
 from ..body.values import (
+    ABSENT,
     Fields,
     String,
     Value,
@@ -103,6 +104,10 @@ def parse_content(content: Value) -> tuple[list[Text], list[Block]]:
             texts.append(Text(string, _get_block_fields(block)))
         elif not is_text or is_non_empty(block.text):
             other_blocks.append(block)
+        elif block.text is ABSENT and _get_block_fields(block).keys() - {
+            "cache_control"
+        }:
+            other_blocks.append(block)  # its text may be in an unknown field
     return texts, other_blocks
 
 
