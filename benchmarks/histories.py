@@ -43,6 +43,19 @@ def build_unanswered_calls(api, item_count):
     return [{"type": "function_call"}, {"role": "system", "content": "a"}] * item_count
 
 
+def build_long_id_results(api, item_count):
+    """Return a call with a long id, and many results that have none."""
+    results = [{"role": "tool", "content": "ok"}] * item_count
+    return [*build_calls(api, ["a" * 20 * item_count]), *results]
+
+
+def build_wide_assistant_run(api, item_count):
+    """Return adjacent assistant turns, the first of which has many fields."""
+    turn = {"role": "assistant", "content": "a"}
+    fields = {f"field{index}": 1 for index in range(item_count)}
+    return [turn | fields, *[turn] * item_count]
+
+
 def _create_sequence_builder(role_sequence):
     def build_items(api, item_count):
         repeat_count = item_count // len(role_sequence)
@@ -88,6 +101,8 @@ SCALING_CASES = {
     ),
     "orphan results": ("messages", EVERY_REPAIR, _create_sequence_builder("OS")),
     "blank turns": ("chat", EVERY_REPAIR, _create_sequence_builder("ACTU")),
+    "a long id and many results": ("chat", EVERY_REPAIR, build_long_id_results),
+    "many fields in an assistant run": ("chat", EVERY_REPAIR, build_wide_assistant_run),
     **{
         f"{name}, {api}": (api, EVERY_REPAIR, build_items)
         for name, build_items in (

@@ -42,7 +42,6 @@ from ..conversation.model import (
     INSTRUCTION,
     NO_RECORD,
     OTHER,
-    RESULT,
     USER,
     Instruction,
     Kind,
@@ -214,11 +213,11 @@ class Dialect(ABC):
 
     # Content
 
-    def accepts_note(self, turn: Part, items: list[Any]) -> bool:
-        """Return whether text may be added to `turn`, which is a part of `items`."""
+    def accepts_note(self, turn: Part) -> bool:
+        """Return whether text may be added to `turn`."""
         if turn.kind is USER:
             return is_appendable(turn.content)
-        if turn.kind is not RESULT:
+        if type(turn) is not ToolResult or not turn.accepts_text:
             return False
         if get_string(turn.content) is not None:
             return True

@@ -117,7 +117,7 @@ class MessagesDialect(Dialect):
             kind = KIND_BY_ROLE.get(item.role, OTHER)
             message = Message(item, index, kind, item.content, item.role)
             if kind is USER:
-                parts += _split_results(message)
+                parts += _split_results(message, items, index)
                 continue
             if kind is ASSISTANT:
                 _split_calls(message)
@@ -198,15 +198,6 @@ class MessagesDialect(Dialect):
             fields = {name: value for name, value in updates if is_non_empty(value)}
             body.output_config = decode_fields(body.output_config) | fields
 
-    def accepts_note(self, turn: Part, items: list[MessagesItem]) -> bool:
-        if (
-            turn.kind is RESULT
-            and turn.index
-            and _follows_program_call(items, turn.index)
-        ):
-            return False
-        return super().accepts_note(turn, items)
-
     def requires_blocks(self, message: Message) -> bool:
         return bool(message.calls) or message.result_offset is not None
 
@@ -280,9 +271,11 @@ def _split_calls(message: Message) -> None:
         message.content = other_blocks
 
 
-def _split_results(message: Message) -> list[Part]:
+def _split_results(
+    message: Message, items: list[MessagesItem], index: int
+) -> list[Part]:
     """Return the results in `message`, and then `message` if it has other content."""
-    parts: list[Part] = []
+    parts: list[Any] = []
     other_blocks: list[Block] = []
     for block in decode_blocks(message.content):
         if block.type == "tool_result":
@@ -304,6 +297,9 @@ def _split_results(message: Message) -> list[Part]:
             other_blocks.append(block)
     if not parts:
         return [message]
+    if index and _follows_program_call(items, index):
+        for result in parts:
+            result.accepts_text = False
     message.content = other_blocks
     if other_blocks:
         parts.append(message)

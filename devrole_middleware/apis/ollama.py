@@ -1,7 +1,6 @@
 """Ollama's native chat API. Content is a string, and media are a message's `images`."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from ..body.records import RawValue, declare_record, decode_blocks
 from ..body.scanner import Scanner
@@ -68,8 +67,8 @@ class OllamaDialect(ChatDialect):
     def fold_texts(self, texts: list[Text]) -> Value:
         return join_paragraphs([text.string for text in texts])
 
-    def accepts_note(self, turn: Part, items: list[Any]) -> bool:
-        return _is_ollama_message(turn) and super().accepts_note(turn, items)
+    def accepts_note(self, turn: Part) -> bool:
+        return _is_ollama_message(turn) and super().accepts_note(turn)
 
     def accepts_blocks(self, result: ToolResult) -> bool:
         return False

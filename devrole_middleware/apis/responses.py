@@ -260,14 +260,14 @@ class ResponsesDialect(Dialect):
     def is_exempt(self, message: Message, media: list[Block]) -> bool:
         return message.content is ABSENT or super().is_exempt(message, media)
 
-    def accepts_note(self, turn: Part, items: list[Any]) -> bool:
+    def accepts_note(self, turn: Part) -> bool:
         if isinstance(turn, ToolResult):
             item = turn.record
             if turn.tool_type == "built-in" and item.type not in _TEXT_RESULT_TYPES:
                 return False
             if decode_string(decode_fields(item.caller).get("type")) == "program":
                 return False
-        return super().accepts_note(turn, items)
+        return super().accepts_note(turn)
 
     def requires_blocks(self, message: Message) -> bool:
         return message.role == "assistant"  # it is a replayed output message

@@ -155,6 +155,7 @@ class ToolResult(_BasePart):
         holder: The user message whose item holds it, in an API that nests results. That
             message is a part itself only if it has other blocks.
         offset: How many of those blocks precede the result.
+        accepts_text: False if its call shows that a program reads it.
     """
 
     calls: ClassVar[Sequence[ToolCall]] = ()
@@ -165,6 +166,7 @@ class ToolResult(_BasePart):
     name: Value
     holder: Message | None = None
     offset: int = 0
+    accepts_text: bool = True
 
 
 class UnparsedItems(Message, kw_only=True):

@@ -266,9 +266,7 @@ class _Placer:
             if not is_last or instructions[0].offset < run.start:
                 turn = self._parts[run.start - 2]
         conversation = self._conversation
-        if turn is None or not conversation.dialect.accepts_note(
-            turn, conversation.items
-        ):
+        if turn is None or not conversation.dialect.accepts_note(turn):
             return self._place_before_next_turn(instructions, run)
         if type(turn) is not ToolResult:
             return self._place_at_turn_end(instructions, turn, run.next)
@@ -373,10 +371,7 @@ class _Placer:
         return Text(join_strings((prefix, text.string, suffix)), text.fields)
 
     def _is_open_user_turn(self, turn: Part) -> bool:
-        conversation = self._conversation
-        return turn.kind is USER and conversation.dialect.accepts_note(
-            turn, conversation.items
-        )
+        return turn.kind is USER and self._conversation.dialect.accepts_note(turn)
 
     def _get_builder(self, turn: Part) -> ContentBuilder:
         if turn not in self._builders:

@@ -223,7 +223,7 @@ def move_call_text_to_results(conversation: Conversation) -> bool:
         result = next(
             (part for part in exchange.client if part in paired_results), None
         )
-        if result is None or not dialect.accepts_note(result, conversation.items):
+        if result is None or not dialect.accepts_note(result):
             continue
         # Under `alternate`, an adjacent text would need a blank turn after it.
         includes_adjacent = _has_call_items(exchange) or conversation.policy.alternate
