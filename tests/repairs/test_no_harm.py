@@ -3,8 +3,11 @@
 import random
 
 import pytest
+from anthropic.types import ToolUseBlock
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from openai.types.chat import ChatCompletionMessage
+from openai.types.responses import ResponseFunctionToolCall
 
 from devrole_middleware import Policy, rewrite
 from devrole_middleware.policy import PLACEMENTS, REPAIR_NAMES
@@ -156,3 +159,38 @@ def test_billing_line_is_removed_from_a_system_prompt_that_becomes_a_note():
     messages = [BILLING_LINE, build_message("system", "Be brief."), USER]
     actual = rewrite(messages, policy=Policy(system_role=False, note="{text}"))
     assert actual == [build_message("user", "Be brief.\n\nHi")]
+
+
+def replace_call_with_sdk_object(items, form):
+    if form == "message":
+        items[1] = ChatCompletionMessage.model_validate(items[1])
+    elif form == "tool_calls":
+        items[1]["tool_calls"] = ChatCompletionMessage.model_validate(
+            items[1]
+        ).tool_calls
+    elif form == "item":
+        items[1] = ResponseFunctionToolCall.model_validate(items[1])
+    else:
+        items[1]["content"] = [ToolUseBlock.model_validate(items[1]["content"][0])]
+
+
+@pytest.mark.parametrize(
+    ("api", "form"),
+    [
+        ("chat", "message"),
+        ("chat", "tool_calls"),
+        ("responses", "item"),
+        ("messages", "block"),
+    ],
+)
+def test_sdk_object_as_call_keeps_the_id_of_its_result(api, form):
+    messages = [USER, build_calls("call_1"), build_result("call_1", "ok")]
+    items = convert_history(messages, api)[get_items_field(api)]
+    policy = Policy(repairs={"short-call-ids"})
+    expected = rewrite(items, api, policy)
+    replace_call_with_sdk_object(items, form)
+    assert rewrite(items, api, policy) == expected
+    assert (
+        rewrite(items, api, Policy(repairs={"tool-call-ids", "orphan-results"}))
+        is items
+    )
