@@ -34,7 +34,7 @@ from ..support.opaque_backend import REJECTION_FORMATS, OpaqueBackend
 from ..support.strategies import TOP_FIELDS
 from .json_mutation import list_slots, mutate_json
 
-HEADER = struct.Struct("<BBBI")  # check, API, variant, bit mask of repairs
+HEADER = struct.Struct("<BBBQ")  # check, API, variant, bit mask of repairs
 POLICY_FIELDS = [
     {"placement": placement, "system_role": system_role, "alternate": alternate}
     for placement, system_role, alternate in product(
@@ -43,7 +43,7 @@ POLICY_FIELDS = [
         (True, False),
     )
 ]
-MAX_SYNTHETIC_REQUESTS = 20
+MAX_SYNTHETIC_REQUESTS = 40
 REJECTION_STATUSES = (200, 400, 404, 422, 500)
 ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 CALL_ITEM_TYPES = (
@@ -111,7 +111,7 @@ def check_rewrite(api, variant, repair_mask, body):
     """The result is JSON and a fixed point, and the transport sends the same JSON."""
     repairs = {name for bit, name in enumerate(REPAIR_NAMES) if repair_mask >> bit & 1}
     fields = select_item(POLICY_FIELDS, variant)
-    effort_levels = {"low", "xhigh"} if repair_mask >> 31 else set()
+    effort_levels = {"low", "xhigh"} if repair_mask >> 63 else set()
     policy = Policy(**fields, repairs=repairs, effort_levels=effort_levels)
     result = rewrite(body, api, policy)
     if result == body:
@@ -207,7 +207,7 @@ def generate_seed_inputs():
         for variant in range(len(POLICY_FIELDS)):
             for request in generate_seed_requests(api, rng):
                 body = encode_json(request)
-                repair_mask = rng.choice([0, rng.getrandbits(32), 2**32 - 1])
+                repair_mask = rng.choice([0, rng.getrandbits(64), 2**64 - 1])
                 yield HEADER.pack(2, api_index, variant, repair_mask) + body
         for variant, request in enumerate(generate_seed_requests(api, rng)):
             body = encode_json(request).replace(b'"<', f'"{SECRET}<'.encode())
