@@ -125,7 +125,7 @@ class Dialect(ABC):
 
     def get_items(self, body: Any) -> list[Any] | None:
         """Return the conversation or the batch in `body`; None if it has neither."""
-        items = getattr(body, self.items_field, None)
+        items = getattr(body, self.items_field)
         return items if type(items) is list else None
 
     def get_context(self, body: Any, policy: Policy, is_frame: bool) -> RequestContext:

@@ -87,6 +87,7 @@ class Scanner:
         decodes_blocks: bool = False,
     ) -> None:
         self.inspected_fields = (*body_class.__struct_fields__, items_field)
+        setattr(DictRecord, items_field, ABSENT)  # as `declare_record` does
         self._body_class = body_class
         self._item_class = item_class
         self._items_field = items_field

@@ -360,3 +360,13 @@ def test_wait_for_learning_ends_at_client_timeout(post):
     response = post(DevRoleTransport(inner), URL, content=BODY, timeout=0.05)
     inner.is_released.set()
     assert response.status_code == 400
+
+
+def test_body_with_no_conversation_is_sent_unchanged():
+    def echo_body(request):
+        return httpx2.Response(200, content=request.read())
+
+    transport = DevRoleTransport(httpx2.MockTransport(echo_body))
+    with httpx2.Client(transport=transport) as client:
+        response = client.post("http://backend.test/v1/messages", content=b'{"a":1}')
+    assert response.content == b'{"a":1}'
