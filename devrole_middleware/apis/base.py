@@ -17,6 +17,7 @@ from ..body.records import (
 from ..body.scanner import Scanner
 from ..body.values import (
     ABSENT,
+    NO_FIELDS,
     Fields,
     Value,
     decode_fields,
@@ -188,7 +189,7 @@ class Dialect(ABC):
                 _move_cache_control(cache_control, texts, media)
             for name in self.separate_fields:
                 fields.pop(name, None)
-        return Instruction(message, texts, media, fields)
+        return Instruction(message, texts, media or (), fields or NO_FIELDS)
 
     def is_exempt(self, message: Message, media: list[Block]) -> bool:
         """Return whether an instruction with `media`, or with no text, is exempt."""

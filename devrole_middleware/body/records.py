@@ -15,6 +15,7 @@ from msgspec.structs import astuple
 from .values import (
     ABSENT,
     DECODE_ERRORS,
+    NO_FIELDS,
     Fields,
     Value,
     decode_fields,
@@ -30,7 +31,6 @@ else:
     RawValue = Raw  # what a scan stores; a writer may store any value
 
 _LABEL_NAMES = frozenset({"role", "type"})
-_NO_FIELDS: Fields = {}  # of every malformed value
 _LABEL_TYPES = (str, NoneType, UnsetType)
 _decode_label = json.Decoder(str | None).decode
 
@@ -135,26 +135,26 @@ def to_record(value: Value, record_class: type[Record]) -> Any:
         fields = _read_fields(value, core_fields)
     for name in core_fields:
         if name in _LABEL_NAMES and not isinstance(fields.get(name), _LABEL_TYPES):
-            fields = _NO_FIELDS
+            fields = NO_FIELDS
     return DictRecord(fields, core_fields, value)
 
 
 def _read_fields(value: Value, core_fields: tuple[str, ...]) -> Fields:
     if type(value) is Raw:
         if get_json_type(value) is not dict:
-            return _NO_FIELDS
+            return NO_FIELDS
         fields = decode_fields(value)
         try:
             for name in _LABEL_NAMES.intersection(core_fields, fields):
                 fields[name] = _decode_label(fields[name])
         except DECODE_ERRORS:
-            return _NO_FIELDS
+            return NO_FIELDS
         return fields
     if isinstance(value, Mapping):
         return dict(value)
     if hasattr(value, "model_dump"):
         return dict(value.model_dump(by_alias=True, exclude_none=True))
-    return _NO_FIELDS
+    return NO_FIELDS
 
 
 def create_list_decoder[T: Record](record_class: type[T]) -> Callable[[Value], list[T]]:
@@ -186,7 +186,7 @@ def get_original(record: Record) -> Value:
 
 def is_malformed(record: Record) -> bool:
     """Return whether `record` stands for a value that cannot be read as one."""
-    return isinstance(record, DictRecord) and record.__dict__ is _NO_FIELDS
+    return isinstance(record, DictRecord) and record.__dict__ is NO_FIELDS
 
 
 def get_fields(record: Record | DictRecord) -> Fields:

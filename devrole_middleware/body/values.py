@@ -21,6 +21,7 @@ MAX_ITEM_COUNT = 100_000  # Anthropic's own limit
 MAX_FIELD_COUNT = 10_000
 
 ABSENT: Any = UNSET
+NO_FIELDS: Fields = {}  # shared, so it must not be changed
 DECODE_ERRORS = (DecodeError, UnicodeDecodeError)
 
 _NULL = Raw(b"null")

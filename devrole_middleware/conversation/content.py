@@ -17,6 +17,7 @@ from ..body.records import (
 )
 from ..body.values import (
     ABSENT,
+    NO_FIELDS,
     Fields,
     String,
     Value,
@@ -93,7 +94,7 @@ def parse_content(content: Value) -> tuple[list[Text], list[Block]]:
     """Return the non-empty texts of `content`, and its other blocks."""
     string = get_string(content)
     if string is not None:
-        return [Text(string)] if string else [], []
+        return [Text(string, NO_FIELDS)] if string else [], []
     texts = []
     other_blocks = []
     for block in decode_blocks(content):

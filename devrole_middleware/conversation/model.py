@@ -185,7 +185,7 @@ class Instruction(Struct, gc=False):
 
     message: Message
     texts: list[Text]
-    media: list[Any]
+    media: Sequence[Media]
     fields: Fields
     offset: int = 0
 

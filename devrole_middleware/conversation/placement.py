@@ -27,10 +27,11 @@ Invariants:
   request.
 """
 
+from collections.abc import Iterable
 from copy import replace
 from typing import Any
 
-from ..body.values import ABSENT, join_strings
+from ..body.values import ABSENT, NO_FIELDS, join_strings
 from ..report import Move
 from .content import (
     Media,
@@ -55,7 +56,7 @@ from .model import (
     build_message,
     is_same_speaker,
 )
-from .runs import Run, extract_instructions, group_runs
+from .runs import Run, extract_instructions, iter_runs
 
 _HOISTED_ROLES = {
     "hoist": ("developer",),
@@ -84,14 +85,9 @@ def place_instructions(conversation: Conversation) -> None:
     parts, instructions = extract_instructions(conversation)
     if not instructions:
         return
-    runs = group_runs(conversation, parts, instructions)
     placer = _Placer(conversation, parts)
-    expired_indexes = conversation.dialect.find_expired(
-        instructions, conversation.items
-    )
-    if expired_indexes:
-        placer.remove_expired(runs, expired_indexes)
-    leading_run = None if conversation.context.is_continuation else runs.pop(0)
+    runs = iter_runs(conversation, parts, placer.remove_expired(instructions))
+    leading_run = None if conversation.context.is_continuation else next(runs)
     placer.place_later_runs(runs)
     if leading_run is not None:  # last, because it depends on what the others hoist
         placer.place_leading_run(leading_run)
@@ -148,18 +144,19 @@ class _Placer:
             Part, Part
         ] = {}  # each with the turn that now holds it
 
-    def remove_expired(self, runs: list[Run], indexes: set[int]) -> None:
-        """Remove from `runs` the instructions whose index is in `indexes`."""
-        for run in runs:
-            instructions = run.instructions
-            run.instructions = []
-            for instruction in instructions:
-                if instruction.message.index in indexes:
-                    self._add_moves([instruction], "removed")
-                else:
-                    run.instructions.append(instruction)
+    def remove_expired(self, instructions: list[Instruction]) -> list[Instruction]:
+        """Return `instructions`, less those that the model must no longer see."""
+        conversation = self._conversation
+        indexes = conversation.dialect.find_expired(instructions, conversation.items)
+        if not indexes:
+            return instructions
+        self._add_moves(
+            [entry for entry in instructions if entry.message.index in indexes],
+            "removed",
+        )
+        return [entry for entry in instructions if entry.message.index not in indexes]
 
-    def place_later_runs(self, runs: list[Run]) -> None:
+    def place_later_runs(self, runs: Iterable[Run]) -> None:
         """Place the `runs` that follow a turn, in this request or in a stored one."""
         policy = self._conversation.policy
         context = self._conversation.context
@@ -353,7 +350,7 @@ class _Placer:
             texts += instruction.texts
             if instruction.fields:
                 field_sets.append(instruction.fields)
-                instruction.fields = {}
+                instruction.fields = NO_FIELDS
         message = build_message("system", dialect.fold_texts(texts))
         if field_sets:
             message.set_fields(merge_fields(field_sets))
@@ -375,11 +372,15 @@ class _Placer:
 
     def _get_builder(self, turn: Part) -> ContentBuilder:
         if turn not in self._builders:
+            # Only the first turn and the latest can take another note.
+            if len(self._builders) == 2:
+                _, builder = self._builders.popitem()
+                builder.write_content(self._conversation.dialect.input_text_type)
             self._builders[turn] = ContentBuilder(turn, [turn.content])
         return self._builders[turn]
 
     def _keep_message(self, instruction: Instruction) -> None:
-        instruction.fields = {}
+        instruction.fields = NO_FIELDS
         self._insert_part(instruction.offset, instruction.message)
 
     def _insert_part(self, offset: int, part: Part) -> None:

@@ -6,6 +6,8 @@ call from its result, so a run among calls counts as following their last result
     U C S T D T A   ->   one run, S and D, between the second T and A
 """
 
+from collections.abc import Iterator
+
 from msgspec import Struct
 
 from .exchanges import Conversation
@@ -54,15 +56,14 @@ def extract_instructions(
     return other_parts, instructions
 
 
-def group_runs(
+def iter_runs(
     conversation: Conversation, parts: list[Part], instructions: list[Instruction]
-) -> list[Run]:
-    """Group `instructions` into runs. `parts` are the conversation's other parts.
+) -> Iterator[Run]:
+    """Yield the runs of `instructions`. `parts` are the conversation's other parts.
 
     The first run precedes the first turn, unless the conversation is a continuation.
     Only that run can be empty.
     """
-    runs = []
     run = None
     if not conversation.context.is_continuation:
         run = Run([], None, None, 0, len(parts))
@@ -71,19 +72,19 @@ def group_runs(
                 run.next = part
                 run.end = index
                 break
-        runs.append(run)
     pending_parts = None
     for instruction in instructions:
         if run is not None and instruction.offset <= run.end:
             run.instructions.append(instruction)
             continue
+        if run is not None:
+            yield run
         start = instruction.offset
         while start and parts[start - 1].kind in _NON_TURN_KINDS:
             start -= 1
         run = Run(
             [instruction], parts[start - 1] if start else None, None, start, len(parts)
         )
-        runs.append(run)
         for end in range(instruction.offset, len(parts)):
             part = parts[end]
             if part.kind in _NON_TURN_KINDS:
@@ -102,7 +103,8 @@ def group_runs(
                 break
             run.previous = part
             run.start = end + 1
-    return runs
+    if run is not None:
+        yield run
 
 
 def _find_parts_before_results(parts: list[Part]) -> set[Part]:
