@@ -68,6 +68,11 @@ def add_proxy_flags(command: click.Command) -> click.Command:
             help="The idle timeout for the upstream, and for clients during shutdown.",
         ),
         EnvironmentOption(
+            ["--flatten-tools/--no-flatten-tools"],
+            help="Present Codex's MCP and subagent tools as plain functions. This "
+            "changes the name and namespace of their calls in responses.",
+        ),
+        EnvironmentOption(
             ["--verbose/--no-verbose"],
             help="Log accepted requests as well as rejected ones.",
         ),
@@ -136,6 +141,7 @@ def build_proxy_config(
         is_verbose=flags["verbose"],
         log_format=flags["log_format"],
         recorder=Recorder(flags["record"]) if flags["record"] else None,
+        should_flatten_tools=flags["flatten_tools"] and not settings.dry_run,
     )
 
 

@@ -20,6 +20,7 @@ class ProxyConfig:
             data. During shutdown, also the longest wait for a client.
         is_verbose: Log accepted requests as well as rejected ones.
         recorder: Saves the bodies of rejected requests.
+        should_flatten_tools: Present the tools of each namespace as plain tools.
         upstream_api_key: Replaces the client's credentials. The empty string only
             removes them, and None forwards them.
         client_api_key: If set, a request without this key gets 401.
@@ -32,5 +33,6 @@ class ProxyConfig:
     is_verbose: bool = False
     log_format: LogFormat = LogFormat.TEXT
     recorder: Recorder | None = None
+    should_flatten_tools: bool = False
     upstream_api_key: str | None = field(default=None, repr=False)
     client_api_key: str | None = field(default=None, repr=False)

@@ -1,6 +1,7 @@
 """Rewrites a request, sends it to the upstream, and reports the response."""
 
 import asyncio
+from collections.abc import Mapping
 from functools import lru_cache
 
 import aiohttp
@@ -8,13 +9,17 @@ from aiohttp import hdrs, web
 
 from ..apis import Dialect
 from ..body.headers import BODY_HEADERS
-from ..errors import BodyTooLargeError
+from ..body.records import encode_json
+from ..body.values import DECODE_ERRORS, decode_object
+from ..errors import BodyParseError, BodyTooLargeError
 from ..fitting.backend import UNAVAILABLE_STATUSES, Backend
 from ..fitting.resolver import get_root_url
 from ..pipeline import Pipeline, ProcessedRequest
+from ..request import parse_request
 from .access_log import AccessLogger
 from .client import create_probe_sender
 from .config import ProxyConfig
+from .flattening import CallRestorer, ToolName, flatten_tools
 from .headers import Headers
 from .logs import logger
 from .metrics import Metrics
@@ -71,6 +76,7 @@ class Forwarder:
         if (request.content_length or 0) > max_size and not settings.dry_run:
             raise BodyTooLargeError(max_size)
         body = await relay.read_body(max_size)
+        body, tool_names = self._edit_request(body, headers, dialect)
 
         path, _, query = request.raw_path.partition("?")
         endpoint_url, probe_url = _get_urls(self._config.upstream, path, dialect.api)
@@ -81,9 +87,8 @@ class Forwarder:
             query,
             endpoint_url=endpoint_url,
         )
-        encoding = ",".join(headers.getall(hdrs.CONTENT_ENCODING, ()))
         processed = await self._pipeline.process_request(
-            body, dialect, encoding=encoding, backend=backend
+            body, dialect, encoding=_get_encoding(headers), backend=backend
         )
         if processed is None:
             return await self.forward_unchanged(relay, headers, dialect, body)
@@ -105,6 +110,8 @@ class Forwarder:
                 self._metrics.count_rewrite(processed.result)
         self._count_response(request, dialect, response.status)
         await self._report_response(processed, response.status)
+        if tool_names and response.status == 200:
+            response.restorer = _create_restorer(response.source, tool_names)
         return response
 
     def invalidate_policies(
@@ -116,6 +123,30 @@ class Forwarder:
         if dialect:
             _, url = _get_urls(upstream, request.rel_url.raw_path, dialect.api)
         self._pipeline.resolver.invalidate_upstream(url)
+
+    def _edit_request(
+        self, body: bytes, headers: Headers, dialect: Dialect
+    ) -> tuple[bytes, Mapping[str, ToolName]]:
+        """Apply the edits that precede any policy, and update `headers` to match.
+
+        Returns:
+            The body, and the original of each tool name that was flattened.
+        """
+        if not (self._config.should_flatten_tools and dialect.api == "responses"):
+            return body, {}
+        max_size = self._settings.max_body_size
+        try:
+            request = parse_request(body, dialect, max_size, _get_encoding(headers))
+            fields = decode_object(request.data)
+            tool_names = flatten_tools(fields)
+        except (BodyParseError, *DECODE_ERRORS, RecursionError):
+            return body, {}
+        if not tool_names:
+            return body, {}
+        for name in BODY_HEADERS:
+            headers.popall(name, None)
+        headers[hdrs.ACCEPT_ENCODING] = "identity"
+        return encode_json(fields), tool_names
 
     def _count_response(
         self, request: web.BaseRequest, dialect: Dialect | None, status: int
@@ -145,6 +176,23 @@ class Forwarder:
             self._access_logger.log_response(
                 status, processed, is_rejected=is_rejected, record_path=record_path
             )
+
+
+def _get_encoding(headers: Headers) -> str:
+    return ",".join(headers.getall(hdrs.CONTENT_ENCODING, ()))
+
+
+def _create_restorer(
+    response: aiohttp.ClientResponse, tool_names: Mapping[str, ToolName]
+) -> CallRestorer | None:
+    if response.headers.get(hdrs.CONTENT_ENCODING, "identity") != "identity":
+        logger.warning(
+            "Cannot restore flattened tool calls: "
+            "the upstream ignored `Accept-Encoding: identity`"
+        )
+        return None
+    is_stream = response.content_type == "text/event-stream"
+    return CallRestorer(tool_names, is_stream=is_stream)
 
 
 @lru_cache(maxsize=64)

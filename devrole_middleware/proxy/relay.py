@@ -9,9 +9,11 @@ from functools import lru_cache
 import aiohttp
 from aiohttp import hdrs, web
 
+from ..body.headers import BODY_HEADERS
 from ..errors import RequestError
 from ..fitting.learning.rejections import FIRST_EVENT_TIMEOUT_SECONDS, detect_rejection
 from .client import pause_tls_reading, send_verbatim_request
+from .flattening import CallRestorer
 from .headers import Headers, build_response_headers
 from .upstream import Upstream, UpstreamError
 
@@ -84,12 +86,14 @@ class UpstreamResponse:
 
     Attributes:
         prefix: The start of the body, which `detect_rejection` has read from `source`.
+        restorer: Converts the body on its way to the client, for `--flatten-tools`.
     """
 
     def __init__(self, source: aiohttp.ClientResponse, timeout: IdleTimeout) -> None:
         self.source = source
         self.status = source.status
         self.prefix = b""
+        self.restorer: CallRestorer | None = None
         self._timeout = timeout
 
     async def detect_rejection(self) -> bool:
@@ -217,6 +221,10 @@ class Relay:
             headers.popall(hdrs.CONTENT_LENGTH, None)
             headers.popall(hdrs.CONTENT_ENCODING, None)
             return web.Response(status=status, headers=headers)
+        restorer = response.restorer
+        if restorer:
+            for name in (*BODY_HEADERS, hdrs.ETAG):
+                headers.popall(name, None)
         if source.content.is_eof() and hdrs.CONTENT_LENGTH in headers:
             body = response.prefix + source.content.read_nowait()
             return web.Response(status=status, headers=headers, body=body)
@@ -225,6 +233,8 @@ class Relay:
         await self.client_response.prepare(self.request)
         chunk = response.prefix
         while True:
+            if restorer:
+                chunk = restorer.convert_chunk(chunk)
             if self._may_write_block(chunk):
                 self.timeout.restart_timer(Peer.CLIENT)
                 with pause_tls_reading(source):
@@ -234,7 +244,11 @@ class Relay:
             self.timeout.restart_timer(Peer.UPSTREAM)
             chunk = await source.content.readany()
             if not chunk:
-                return self.client_response
+                break
+        if restorer:
+            self.timeout.restart_timer(Peer.CLIENT)
+            await self.client_response.write(restorer.flush_buffer())
+        return self.client_response
 
     def convert_error(self, error: TimeoutError | aiohttp.ClientError) -> Exception:
         """Return the error that attributes the I/O `error` to the peer at fault."""

@@ -14,28 +14,31 @@ class ToolCall(NamedTuple):
     arguments: str
 
 
-def encode_response(api, tool_calls, *, index, input_tokens, is_streamed):
+def encode_response(api, tool_calls, *, index, input_tokens, is_streamed, reasoning=""):
     """Return the body and content type of a response.
 
     Args:
         tool_calls: The model's calls. With none, it replies with FINAL_ANSWER.
         index: A number that makes the response's ids unique.
+        reasoning: The text that precedes the calls or the answer.
     """
-    response, events = _BUILDERS[api](tool_calls, index, input_tokens)
+    response, events = _BUILDERS[api](tool_calls, reasoning, index, input_tokens)
     if not is_streamed:
         return json.dumps(response).encode(), "application/json"
     lines = []
     for event in events:
         if "type" in event:
             lines.append(f"event: {event['type']}\n")
-        lines.append(f"data: {json.dumps(event)}\n\n")
+        lines.append(f"data: {json.dumps(event, separators=(',', ':'))}\n\n")
     if api == "chat":
         lines.append("data: [DONE]\n\n")
     return "".join(lines).encode(), "text/event-stream"
 
 
-def _build_chat_response(tool_calls, index, input_tokens):
+def _build_chat_response(tool_calls, reasoning, index, input_tokens):
     message = {"role": "assistant", "content": FINAL_ANSWER}
+    if reasoning:
+        message["reasoning_content"] = reasoning
     choice = {"index": 0, "finish_reason": "stop"}
     if tool_calls:
         choice["finish_reason"] = "tool_calls"
@@ -63,36 +66,50 @@ def _build_chat_response(tool_calls, index, input_tokens):
     return fields | response, [fields | chunk]
 
 
-def _build_responses_response(tool_calls, index, input_tokens):
-    items = [
-        {
-            "type": "function_call",
-            "id": f"fc_{call.id}",
-            "status": "completed",
-            "call_id": call.id,
-            "name": call.name,
-            "arguments": call.arguments,
-        }
-        for call in tool_calls
-    ]
-    if not items:
+def _build_responses_response(tool_calls, reasoning, index, input_tokens):
+    """Has the events and fields of llama-server's `server-task.cpp`."""
+    items = []
+    if reasoning:
+        content = [{"text": reasoning, "type": "reasoning_text"}]
+        items.append(
+            {"id": f"rs_{index}", "summary": [], "type": "reasoning"}
+            | {"content": content, "encrypted_content": ""}
+        )
+    for call in tool_calls:
+        items.append(
+            {"id": f"fc_{call.id}", "type": "function_call", "status": "completed"}
+            | {"arguments": call.arguments, "call_id": call.id, "name": call.name}
+        )
+    if not tool_calls:
         content = [{"type": "output_text", "text": FINAL_ANSWER, "annotations": []}]
         message = {"type": "message", "role": "assistant", "content": content}
-        items = [message | {"id": f"msg_{index}", "status": "completed"}]
-    response = {
-        "id": f"resp_{index}",
-        "object": "response",
+        items.append(message | {"id": f"msg_{index}", "status": "completed"})
+    started = {"id": f"resp_{index}", "object": "response", "status": "in_progress"}
+    response = started | {
         "created_at": 1,
-        "model": "m",
         "status": "completed",
+        "model": "m",
         "output": items,
         "usage": {
             "input_tokens": input_tokens,
             "output_tokens": 1,
             "total_tokens": input_tokens + 1,
+            "input_tokens_details": {"cached_tokens": 0},
         },
     }
-    events = [{"type": "response.created", "response": response | {"output": []}}]
+    events = [
+        {"type": "response.created", "response": started},
+        {"type": "response.in_progress", "response": started},
+    ]
+    for item_index, item in enumerate(items):
+        if item["type"] == "function_call":
+            position = {"output_index": item_index}
+            empty_call = item | {"arguments": "", "status": "in_progress"}
+            delta = {"delta": item["arguments"], "item_id": item["id"]}
+            events += [
+                {"type": "response.output_item.added", **position, "item": empty_call},
+                {"type": "response.function_call_arguments.delta", **delta, **position},
+            ]
     events += [
         {"type": "response.output_item.done", "output_index": item_index, "item": item}
         for item_index, item in enumerate(items)
@@ -101,7 +118,7 @@ def _build_responses_response(tool_calls, index, input_tokens):
     return response, events
 
 
-def _build_messages_response(tool_calls, index, input_tokens):
+def _build_messages_response(tool_calls, reasoning, index, input_tokens):
     usage = {"input_tokens": input_tokens, "output_tokens": 1}
     message = {
         "id": f"msg_{index}",
@@ -118,6 +135,10 @@ def _build_messages_response(tool_calls, index, input_tokens):
         )
         for call in tool_calls
     ] or [({"type": "text", "text": ""}, {"type": "text_delta", "text": FINAL_ANSWER})]
+    if reasoning:
+        block = {"type": "thinking", "thinking": "", "signature": ""}
+        delta = {"type": "thinking_delta", "thinking": reasoning}
+        blocks_and_deltas.insert(0, (block, delta))
     stop = {"stop_reason": "tool_use" if tool_calls else "end_turn"}
 
     events = [{"type": "message_start", "message": message}]

@@ -7,10 +7,13 @@ the agent gets that rejection. Otherwise the relay sends the next scripted respo
 import hashlib
 import json
 import re
+import socket
+import time
 from collections import deque
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from random import Random
 from threading import Lock, Thread
 from typing import NamedTuple
 
@@ -34,6 +37,13 @@ class ShellCall(NamedTuple):
 
     command: str
     is_truncated: bool = False
+
+
+class NamedCall(NamedTuple):
+    """A scripted call of any tool."""
+
+    name: str
+    arguments: dict
 
 
 class Rendering(NamedTuple):
@@ -121,12 +131,16 @@ class ScriptedServer:
         script: The tool calls of each coming response to a request that offers a
             shell tool. An empty list, or the end of the script, is a final answer.
         is_opaque: Answer 404 on every route but the three generation routes.
+        reasoning: The reasoning in each response.
+        is_fragmented: Send each scripted response in chunks of 1 to 20 bytes.
     """
 
     renderer: LlamaRenderer | VllmRenderer
     script: deque
     is_opaque: bool
     url: str = ""
+    reasoning: str = ""
+    is_fragmented: bool = False
     exchanges: list = field(default_factory=list)
 
     @property
@@ -180,11 +194,15 @@ class ScriptedServer:
             index=len(self.exchanges),
             input_tokens=result.token_count,
             is_streamed=exchange.body.get("stream"),
+            reasoning=self.reasoning,
         )
         return 200, body, content_type
 
 
 def _build_tool_call(call, tool_name):
+    if isinstance(call, NamedCall):
+        call_id = f"call_{hashlib.md5(repr(call).encode()).hexdigest()}"
+        return ToolCall(call_id, call.name, json.dumps(call.arguments))
     arguments = json.dumps({_SHELL_TOOLS[tool_name]: call.command})
     if call.is_truncated:
         arguments = arguments.removesuffix('"}')
@@ -205,9 +223,21 @@ class _RequestHandler(BaseHTTPRequestHandler):
         self.send_header("content-type", content_type)
         self.send_header("content-length", str(len(body)))
         self.end_headers()
-        self.wfile.write(body)
+        if self.server.state.is_fragmented and content_type == "text/event-stream":
+            self._write_fragments(body)
+        else:
+            self.wfile.write(body)
 
     do_GET = do_POST
+
+    def _write_fragments(self, body):
+        self.connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        random = Random(len(body))
+        while body:
+            size = random.randint(1, 20)
+            self.wfile.write(body[:size])
+            body = body[size:]
+            time.sleep(0.001)  # The reader would otherwise get several at once.
 
     def log_message(self, *arguments):
         pass
