@@ -41,7 +41,7 @@ test: .venv/.ready
 test-3.14: .venv-3.14/.ready
 	.venv-3.14/bin/python $(PYTEST)
 
-test-real: .venv/.ready $(SERVERS) $(PARTS)/clients/.ready
+test-real: .venv/.ready $(SERVERS) $(PARTS)/clients/.ready $(PARTS)/frameworks/.ready
 test-real: $(PARTS)/llama-old/.ready $(PARTS)/llama-cpp-python/.ready $(PARTS)/vllm/.ready
 	$(BIN)/pip install -q --group agents --group model
 	$(ISOLATED) $(BIN)/pytest tests/real
@@ -130,6 +130,11 @@ $(PARTS)/modelfiles/.ready: | .venv/.ready
 $(PARTS)/clients/.ready:
 	$(NPM_INSTALL) @openai/codex@0.182.0 @anthropic-ai/claude-code@2.1.361 \
 		@earendil-works/pi-coding-agent@1.12.0 opencode-ai@1.19.6
+	touch $@
+
+$(PARTS)/frameworks/.ready: pyproject.toml
+	$(call create_venv,$(PYTHON),--no-compile -e . --group frameworks)
+	$(NPM_INSTALL) ai@7.1.30 @ai-sdk/openai@4.0.149
 	touch $@
 
 $(PARTS)/portkey/.ready:
