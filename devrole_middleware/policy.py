@@ -42,11 +42,18 @@ type RepairName = Literal[
     "unsupported-images",
     "encrypted-reasoning",
     "unsupported-reasoning",
+    "empty-system",
+    "metadata-fields",
 ]
 
 PLACEMENTS: tuple[Placement, ...] = get_args(Placement.__value__)
 REPAIR_NAMES: tuple[RepairName, ...] = get_args(RepairName.__value__)
 EFFORT_LEVELS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+OUTPUT_LIMIT_FIELDS = ("max_tokens", "max_completion_tokens")
+METADATA_FIELDS = (
+    *("client_metadata", "metadata", "prompt_cache_key", "prompt_cache_retention"),
+    *("safety_identifier", "store", "user", *OUTPUT_LIMIT_FIELDS),
+)
 
 
 @dataclass(frozen=True)
@@ -63,6 +70,8 @@ class Policy:
         repairs: The names of the repairs to apply.
         effort_levels: The reasoning effort levels that the backend accepts. Any level
             enables the `reasoning-effort` repair.
+        metadata_fields: The top-level fields that the backend rejects. Any name
+            enables the `metadata-fields` repair.
         note: The template of an instruction inside a turn. `{text}` stands for the
             instruction.
     """
@@ -74,6 +83,7 @@ class Policy:
     stored: bool = True
     repairs: Set[RepairName] = frozenset()
     effort_levels: Set[str] = frozenset()
+    metadata_fields: Set[str] = frozenset()
     note: str = "<system-reminder>\n{text}\n</system-reminder>"
 
     def __post_init__(self) -> None:
@@ -92,6 +102,16 @@ class Policy:
         )
         if levels:
             repairs |= {"reasoning-effort"}
+        field_names = _parse_names(
+            "metadata_fields", "metadata field", self.metadata_fields, METADATA_FIELDS
+        )
+        if field_names.issuperset(OUTPUT_LIMIT_FIELDS):
+            raise ConfigError(
+                "metadata_fields may have max_tokens or max_completion_tokens, not both"
+            )
+        if field_names:
+            repairs |= {"metadata-fields"}
+        object.__setattr__(self, "metadata_fields", field_names)
         object.__setattr__(self, "repairs", repairs)
         object.__setattr__(self, "effort_levels", levels)
 
@@ -102,13 +122,18 @@ class Policy:
             "alternate": self.alternate,
             "not stored": not self.stored,
         }
-        levels = "/".join(filter(self.effort_levels.__contains__, EFFORT_LEVELS))
-        repairs = [
-            f"{name} {levels}" if name == "reasoning-effort" and levels else name
-            for name in REPAIR_NAMES
-            if name in self.repairs
+        levels = [level for level in EFFORT_LEVELS if level in self.effort_levels]
+        details = {
+            "reasoning-effort": "/".join(levels),
+            "metadata-fields": "/".join(sorted(self.metadata_fields)),
+        }
+        labels = [
+            self.placement,
+            *(name for name in requirements if requirements[name]),
         ]
-        labels = [self.placement, *filter(requirements.get, requirements), *repairs]
+        for name in REPAIR_NAMES:
+            if name in self.repairs:
+                labels.append(f"{name} {details.get(name, '')}".rstrip())
         return ", ".join(labels)
 
     @staticmethod

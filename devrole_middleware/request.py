@@ -23,7 +23,7 @@ from .conversation.model import (
 )
 from .conversation.placement import place_instructions, rename_instructions
 from .errors import BodyParseError, BodyTooLargeError
-from .policy import Policy
+from .policy import METADATA_FIELDS, Policy
 from .repairs import apply_repairs, select_repairs
 from .report import ChangeLog, Report
 
@@ -133,7 +133,8 @@ def _read_mapping(data: Mapping[str, Any], dialect: Dialect) -> ParsedRequest:
     had_lone_surrogates = valid_fields is not fields
     if had_lone_surrogates:
         data = {**data, **valid_fields}
-    body = dialect.scanner.read_fields(valid_fields)
+    metadata = {name: data[name] for name in METADATA_FIELDS if name in data}
+    body = dialect.scanner.read_fields(metadata | valid_fields)
     model = decode_string(body.model)
     seconds = perf_counter() - start_time
     return ParsedRequest(dialect, data, body, model, had_lone_surrogates, seconds)

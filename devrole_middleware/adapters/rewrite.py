@@ -15,7 +15,7 @@ from ..datasets.rows import Row, parse_row, rewrite_row
 from ..datasets.tables import restore_block_content, split_batch
 from ..errors import BodyParseError, RequestError, require_choice
 from ..pipeline import call_rewrite_hook
-from ..policy import Placement, Policy, as_policy
+from ..policy import METADATA_FIELDS, Placement, Policy, as_policy
 from ..report import Report
 
 _PACKAGE_DIRECTORY = os.path.dirname(os.path.dirname(__file__))
@@ -162,6 +162,8 @@ class _Rewriter:
             for dialect in DIALECTS.values():
                 if dialect.items_field in row:
                     names.update(dialect.scanner.inspected_fields)
+        if self.policy and "metadata-fields" in self.policy.repairs:
+            names.update(METADATA_FIELDS)
         return [name for name in row if name in names]
 
     def _rewrite_batch(self, rows: list[Json]) -> Json:

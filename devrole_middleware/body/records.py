@@ -198,6 +198,15 @@ def get_fields(record: Record | DictRecord) -> Fields:
     return {name: value for name, value in pairs if value is not ABSENT}
 
 
+def set_field(body: Record | DictRecord, name: str, value: Value) -> None:
+    """Set the field `name` of a copied `body`. A Struct must be able to hold it."""
+    if isinstance(body, DictRecord):
+        body.__dict__[name] = value
+    else:
+        index = body.__struct_encode_fields__.index(name)
+        setattr(body, body.__struct_fields__[index], value)
+
+
 def get_other_fields(record: Record) -> Fields:
     """Return a new dict of the fields of `record`, less its `core_fields`."""
     core_fields = record.core_fields

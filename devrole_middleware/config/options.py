@@ -118,6 +118,11 @@ def _parse_names(value: object) -> list[str]:
     return names
 
 
+def _parse_field_names(value: object) -> list[str]:
+    """Parse comma-separated names of JSON fields, which have underscores."""
+    return [name.replace("-", "_") for name in _parse_names(value)]
+
+
 def _parse_repairs(value: object) -> list[str]:
     """Parse comma-separated repair names, of which `none` stands for no repair."""
     return [name for name in _parse_names(value) if name != "none"]
@@ -284,6 +289,14 @@ _DECLARATIONS = (
         separator=r"\s+",
         parse_text=_parse_names,
         parse_toml=_parse_names,
+    ),
+    Option(
+        "metadata_fields",
+        "The top-level fields that the backend rejects, such as client_metadata.",
+        metavar="NAMES",
+        separator=r"\s+",
+        parse_text=_parse_field_names,
+        parse_toml=_parse_field_names,
     ),
     Option(
         "note",

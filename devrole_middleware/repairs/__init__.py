@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from ..conversation.exchanges import Conversation
 from ..policy import Policy, RepairName
-from . import content, reasoning, tool_calls, tool_results, turns
+from . import content, metadata, reasoning, tool_calls, tool_results, turns
 
 
 class Repair(NamedTuple):
@@ -38,6 +38,7 @@ BEFORE_PLACEMENT = (
     # Placement skips an Ollama instruction that has blocks.
     Repair("text-blocks", content.join_message_blocks),
     Repair("empty-turns", turns.remove_empty_turns),
+    Repair("empty-system", turns.remove_empty_instructions),
     # The pairing of calls and results.
     Repair("short-call-ids", tool_calls.shorten_call_ids),
     Repair("tool-call-ids", tool_calls.make_call_ids_unique),
@@ -67,6 +68,7 @@ AFTER_PLACEMENT = (
     Repair("text-blocks", content.join_message_blocks),
     Repair("item-types", content.add_item_types),
     Repair("reasoning-effort", reasoning.repair_effort_level),
+    Repair("metadata-fields", metadata.repair_metadata_fields),
 )
 REPAIRS = BEFORE_PLACEMENT + AFTER_PLACEMENT
 # These discard content.

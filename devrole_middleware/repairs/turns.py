@@ -3,6 +3,7 @@
 repair          finds     makes
 user-first      S A, S    S _ A, S _
 empty-turns     U A U     U U, if A is empty
+empty-system    S U       U, if S is blank
 assistant-runs  A A       A+A
 alternate       U U       U+U; for two speakers, U a U
                 T U       T a U
@@ -11,8 +12,15 @@ alternate       U U       U+U; for two speakers, U a U
 
 from msgspec import json
 
-from ..body.values import DECODE_ERRORS, format_json, is_non_empty
-from ..conversation.content import is_appendable
+from ..body.values import (
+    ABSENT,
+    DECODE_ERRORS,
+    Value,
+    format_json,
+    is_non_empty,
+    is_null,
+)
+from ..conversation.content import has_text, is_appendable, is_readable, parse_content
 from ..conversation.exchanges import Conversation
 from ..conversation.model import (
     ASSISTANT,
@@ -47,8 +55,8 @@ def insert_first_user_turn(conversation: Conversation) -> bool:
         while index > 0 and conversation.is_exempt(parts[index - 1]):
             index -= 1
         system_prompt = conversation.dialect.get_system_prompt(conversation.body)
-        has_text = index > 0 or is_non_empty(system_prompt)
-        if not (has_text and conversation.context.expects_answer):
+        has_instructions = index > 0 or is_non_empty(system_prompt)
+        if not (has_instructions and conversation.context.expects_answer):
             return False
     elif parts[index].kind is USER:
         return False
@@ -75,6 +83,31 @@ def remove_empty_turns(conversation: Conversation) -> bool:
     # APIs reject an empty conversation.
     conversation.set_parts(parts or [build_message("user", BLANK_CONTENT)])
     return True
+
+
+def remove_empty_instructions(conversation: Conversation) -> bool:
+    """Remove each system or developer message, and a system field, that is blank."""
+    dialect = conversation.dialect
+    system_prompt = dialect.get_system_prompt(conversation.body)
+    is_changed = not is_null(system_prompt) and _is_blank_content(system_prompt)
+    if is_changed:
+        dialect.set_system_prompt(conversation.body, ABSENT)
+    parts = []
+    for part in conversation.parts:
+        is_blank = part.kind is INSTRUCTION and _is_blank_content(part.content)
+        if not is_blank or any(
+            is_non_empty(value) for value in part.get_fields().values()
+        ):
+            parts.append(part)
+    if 0 < len(parts) < len(conversation.parts):  # APIs reject an empty conversation
+        conversation.set_parts(parts)
+        is_changed = True
+    return is_changed
+
+
+def _is_blank_content(content: Value) -> bool:
+    _, other_blocks = parse_content(content)
+    return is_readable(content) and not other_blocks and not has_text(content)
 
 
 def join_assistant_turns(conversation: Conversation) -> bool:

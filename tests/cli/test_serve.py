@@ -29,6 +29,7 @@ FLAG_VALUES = {
     "--no-stored": None,
     "--repair": "user-first",
     "--effort-levels": "low,medium",
+    "--metadata-fields": "client_metadata,store",
     "--no-fit": None,
     "--note": "[{text}]",
     "--models": "m*=off",

@@ -21,6 +21,8 @@ def format_policy_flags(policy: Policy) -> list[str]:
     if policy.effort_levels:
         levels = ",".join(sorted(policy.effort_levels))
         flags.append(f"--effort-levels {shlex.quote(levels)}")
+    if policy.metadata_fields:
+        flags.append(f"--metadata-fields {','.join(sorted(policy.metadata_fields))}")
     return flags
 
 
@@ -32,6 +34,8 @@ def format_config_entry(model: str, policy: Policy) -> str:
         values["repairs"] = _list_repairs(policy)
     if policy.effort_levels:
         values["effort_levels"] = sorted(policy.effort_levels)
+    if policy.metadata_fields:
+        values["metadata_fields"] = sorted(policy.metadata_fields)
     lines = [f"[models.{_format_toml_string(glob.escape(model))}]"]
     for name, value in values.items():
         lines.append(f"{name} = {json.format(json.encode(value), indent=0).decode()}")
