@@ -25,14 +25,13 @@ from ...policy import Policy
 from ...request import ParsedRequest, rewrite_request
 from ..backend import Backend, HTTPResponse, ProbeError, Sender, Task
 from ..credentials import ProbeCredentials, get_load_options
-from ..policy_search import apply_changes, list_change_sets, list_changes
 from ..probes import Rejection
 from ..resolution import Resolution
 from ..resolver import PolicyResolver, describe_model
 from ..senders import SingleFlight
 from ..store import Backoff, Topic
 from .advice import format_policy_flags
-from .search import NoPolicy, PolicySearch
+from .search import NoPolicy, PolicySearch, list_strictest_policies
 from .synthetic import SyntheticRequest, build_synthetic_request
 from .token_counts import parse_generation_response
 
@@ -244,10 +243,8 @@ class RetryHandler:
         if resolution.learning_key is None:
             return None
         fixed_fields = resolution.policy_config.explicit_fields
-        changes = list_changes(allow_lossy=False, fixed_fields=fixed_fields)
-        policies = [_ORIGINAL_POLICY]
-        for change_set in list_change_sets(changes):
-            policies.append(apply_changes(resolution.policy, change_set))
+        policies = list_strictest_policies(resolution.policy, fixed_fields)
+        policies.append(_ORIGINAL_POLICY)
         if not any(self._gives_new_body(policy) for policy in policies):
             return None
         synthetic_request = build_synthetic_request(self._request)

@@ -15,7 +15,7 @@ A step starts from the strictest policy that is accepted, and removes each chang
 its request does not need. It then confirms the remaining ones in interleaved trials.
 """
 
-from collections.abc import Sequence, Set
+from collections.abc import Collection, Sequence, Set
 from contextlib import suppress
 from copy import replace
 from enum import Enum
@@ -24,7 +24,7 @@ from math import ceil
 from msgspec import json
 
 from ...apis import DIALECTS, Completion, Json
-from ...policy import EFFORT_LEVELS, Policy
+from ...policy import EFFORT_LEVELS, METADATA_FIELDS, OUTPUT_LIMIT_FIELDS, Policy
 from ..backend import ProbeError
 from ..policy_search import apply_changes, list_change_sets, list_changes
 from ..probes import (
@@ -41,7 +41,7 @@ from .token_counts import GenerateCompletion, Outcome, TokenCountRenderer
 _MAX_REQUEST_COUNT = 38
 # The rejections that must follow those which led to a change, before it is learned.
 _CONFIRMATION_COUNT = 2
-_FIELD_CHANGES = ("reasoning-effort",)
+_FIELD_REPAIRS = frozenset({"reasoning-effort", "metadata-fields"})
 _POLICY_FIELDS = ("system_role", "alternate", "placement")
 
 
@@ -56,6 +56,34 @@ class NoPolicy(Enum):
 
 class _RequestLimitError(Exception):
     """The search has sent `_MAX_REQUEST_COUNT` requests."""
+
+
+def list_strictest_policies(policy: Policy, fixed_fields: Set[str]) -> list[Policy]:
+    """List policies that between them make every change that a search could make."""
+    changes = list_changes(allow_lossy=False, fixed_fields=fixed_fields)
+    change_sets = list_change_sets(changes) + _list_field_change_sets(fixed_fields)
+    return [_apply_changes(policy, change_set) for change_set in change_sets]
+
+
+def _list_field_change_sets(fixed_fields: Set[str]) -> list[list[str]]:
+    """List the largest compatible sets of changes to a request's top-level fields."""
+    if "repairs" in fixed_fields:
+        return []
+    changes = [] if "effort_levels" in fixed_fields else ["reasoning-effort"]
+    if "metadata_fields" in fixed_fields:
+        return [changes]
+    changes += [name for name in METADATA_FIELDS if name not in OUTPUT_LIMIT_FIELDS]
+    # A backend may reject either name of the limit.
+    return [changes, *([*changes, name] for name in OUTPUT_LIMIT_FIELDS)]
+
+
+def _apply_changes(policy: Policy, changes: Collection[str]) -> Policy:
+    """Return `policy` with `changes`, which may include names of metadata fields."""
+    names = {name for name in changes if name in METADATA_FIELDS}
+    old_names = policy.metadata_fields
+    if not names.isdisjoint(OUTPUT_LIMIT_FIELDS):
+        old_names = old_names - {*OUTPUT_LIMIT_FIELDS}
+    return replace(apply_changes(policy, changes), metadata_fields=old_names | names)
 
 
 class PolicySearch:
@@ -80,6 +108,7 @@ class PolicySearch:
         self._api = request.api
         self._policy = policy  # with each change that has been confirmed
         self._changes = list_changes(allow_lossy=False, fixed_fields=fixed_fields)
+        self._field_change_sets = _list_field_change_sets(fixed_fields)
         self._extra_trial_count = extra_trial_count
         self._renderer = TokenCountRenderer(self._api, self._generate_completion)
         self._outcomes: dict[bytes, Outcome] = {}
@@ -125,7 +154,7 @@ class PolicySearch:
         if not self._renderer.has_token_counts:
             return NoPolicy.NO_TOKEN_COUNTS
 
-        changes = [name for name in self._changes if name not in _FIELD_CHANGES]
+        changes = [name for name in self._changes if name not in _FIELD_REPAIRS]
         repairs = [name for name in changes if name not in _POLICY_FIELDS]
         system_changes = [name for name in changes if name == "system_role"] + repairs
         # Gemma 3 drops a system prompt's second block, and Mistral Nemo drops all of
@@ -154,10 +183,11 @@ class PolicySearch:
         """Change the top-level fields that are rejected even with one user message."""
         request = self._build_request("U") | self._request.fields
         base_policy = self._policy
-        changes = [name for name in _FIELD_CHANGES if name in self._changes]
         # Fewer rejections have preceded this step than the later ones.
         confirmation_count = _CONFIRMATION_COUNT + 1
-        if not await self._fit_request(request, [changes], confirmation_count):
+        if not await self._fit_request(
+            request, self._field_change_sets, confirmation_count
+        ):
             raise ProbeError("a single user message is rejected too")
         rejected_level = self._get_effort_level(request, base_policy)
         if rejected_level and not self._get_effort_level(request, self._policy):
@@ -179,7 +209,7 @@ class PolicySearch:
     async def _remove_name_changes(self, unnamed_policy: Policy) -> None:
         """Undo the changes of the model's name, if they cause the rejection."""
         structure = self._request.body
-        field_repairs = self._policy.repairs & {*_FIELD_CHANGES}
+        field_repairs = self._policy.repairs & _FIELD_REPAIRS
         policy = replace(
             self._policy,
             system_role=unnamed_policy.system_role,
@@ -203,7 +233,7 @@ class PolicySearch:
         """
         base_policy = self._policy
         for changes in [[], *change_sets]:
-            if await self._is_rendered(request, apply_changes(base_policy, changes)):
+            if await self._is_rendered(request, _apply_changes(base_policy, changes)):
                 break
         else:
             return False
@@ -212,13 +242,13 @@ class PolicySearch:
             previous_changes = changes
             for change in previous_changes:
                 fewer_changes = [name for name in changes if name != change]
-                policy = apply_changes(base_policy, fewer_changes)
+                policy = _apply_changes(base_policy, fewer_changes)
                 if await self._is_rendered(request, policy):
                     changes = fewer_changes
 
-        policy = apply_changes(base_policy, changes)
+        policy = _apply_changes(base_policy, changes)
         weaker_policies = [
-            apply_changes(base_policy, set(changes) - {change}) for change in changes
+            _apply_changes(base_policy, set(changes) - {change}) for change in changes
         ]
         await self._confirm_changes(
             request, policy, weaker_policies, confirmation_count
@@ -255,8 +285,6 @@ class PolicySearch:
                 is_accepted = await self._is_accepted(request, trial_policy)
                 if is_accepted != is_acceptance_expected:
                     raise error
-            # Strict alternation would match one broken replica of two.
-            trials.reverse()
 
     async def _is_accepted(self, request: Json, policy: Policy) -> bool:
         """Send `request` under `policy`, even if it has been sent before."""

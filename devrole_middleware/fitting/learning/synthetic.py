@@ -1,18 +1,46 @@
 """Builds a synthetic request: the structure of a client's request, with no content.
 
-Only the field names and values listed here are copied, so nothing that a client wrote
-is sent again. Defects of the history are kept, since they may be the cause of the
-rejection: blank and null values, the form of call ids, and malformed arguments.
+The dialect parses the conversation into parts and writes them back. In between, every
+record is rebuilt from the fixed names and values in this module, so nothing that a
+client wrote is sent again. Defects of the history are kept, since they may be the cause
+of the rejection: blank and null values, the form of call ids, and malformed arguments.
 """
 
 from typing import Any, NamedTuple
 
 from msgspec import DecodeError, json
 
-from ...apis import Json
-from ...policy import EFFORT_LEVELS
+from ...apis import Dialect, Json
+from ...body.records import build_record, decode_blocks, encode_json, get_fields
+from ...body.values import (
+    ABSENT,
+    DECODE_ERRORS,
+    Fields,
+    Value,
+    decode_fields,
+    decode_string,
+    get_json_type,
+    get_string,
+    is_blank,
+    is_non_empty,
+    is_null,
+)
+from ...conversation.content import IMAGE_TYPES, TEXT_TYPES, is_billing_line
+from ...conversation.model import (
+    EXEMPT,
+    OTHER,
+    REASONING,
+    Message,
+    Part,
+    ToolCall,
+    ToolResult,
+)
+from ...errors import RequestError
+from ...policy import EFFORT_LEVELS, OUTPUT_LIMIT_FIELDS, Policy
+from ...repairs.metadata import is_removable
 from ...request import ParsedRequest
 from ..probes import (
+    ARGUMENT_VALUE,
     TOOL_ARGUMENTS,
     TOOL_NAME,
     TOOLS,
@@ -24,10 +52,9 @@ from .token_counts import set_output_limit
 
 MAX_OBJECT_COUNT = 5000
 
-_MAX_DEPTH = 4  # item, tool result, block or call, function
 _MAX_ID_LENGTH = 100
+_MIN_OUTPUT_TOKENS_BY_API = {"responses": 16}
 _REASONING_TEXT = "Thinking."
-_BILLING_LINE_PREFIX = "x-anthropic-billing-header:"
 # A black PNG of 32 x 32 pixels. Some vision models reject smaller images.
 _IMAGE_BASE64 = (
     "iVBORw0KGgoAAAANSUhEUgAAACAAAAAgCAAAAABWESUoAAAAEklEQVR42mNgGAWjYBSMAuwAAAQg"
@@ -35,45 +62,49 @@ _IMAGE_BASE64 = (
 )
 _IMAGE_URL = f"data:image/png;base64,{_IMAGE_BASE64}"
 
-_CODE_BY_ROLE = {
-    "system": "S",
-    "developer": "D",
-    "user": "U",
-    "assistant": "A",
-    "tool": "T",
-    "function": "T",
+_CODE_BY_ROLE = {"system": "S", "developer": "D", "user": "U", "assistant": "A"}
+_REASONING_TYPES = frozenset({"thinking", "reasoning_text", "summary_text"})
+_BLOCK_TYPES = TEXT_TYPES | IMAGE_TYPES | _REASONING_TYPES
+# The values of `role` and `type` that are copied.
+_LABELS = {
+    *_CODE_BY_ROLE,
+    *_BLOCK_TYPES,
+    *("", "tool", "message", "reasoning", "tool_use", "tool_result", "function"),
+    *("function_call", "function_call_output"),
+    *("custom", "custom_tool_call", "custom_tool_call_output"),
 }
-_RESULT_TYPES = ("tool_result", "function_call_output", "custom_tool_call_output")
-_REASONING_TYPES = ("reasoning", "thinking", "reasoning_text", "summary_text")
-_TYPES = (
-    *_RESULT_TYPES,
-    *_REASONING_TYPES,
-    *("message", "text", "input_text", "output_text"),
-    *("function", "function_call", "custom_tool_call", "tool_use"),
-    *("image", "image_url", "input_image"),
-)
-_TEXT_FIELDS = ("content", "text", "output")
 _REASONING_FIELDS = ("reasoning", "reasoning_content", "thinking", "summary")
-_ID_FIELDS = ("id", "call_id", "tool_call_id", "tool_use_id")
-_NULLABLE_FIELDS = (
-    *_TEXT_FIELDS,
-    *_REASONING_FIELDS,
-    *_ID_FIELDS,
-    *("type", "name", "arguments", "input", "tool_calls", "function_call"),
-    *("refusal", "audio", "annotations", "images", "status"),
-)
+_SIGNATURE_FIELDS = ("signature", "encrypted_content", "extra_content")
 _PLACEHOLDER_BY_FIELD: Json = {
+    "name": TOOL_NAME,
+    "tool_name": TOOL_NAME,
+    "input": ARGUMENT_VALUE,
+    "custom": {"name": TOOL_NAME, "input": ARGUMENT_VALUE},
+    "function_call": {"name": TOOL_NAME, "arguments": TOOL_ARGUMENTS},
     "cache_control": {"type": "ephemeral"},
     "clear_at": "next_user_message",
     "signature": "",
     "status": "completed",
-    "tool_name": TOOL_NAME,
     "source": {"type": "base64", "media_type": "image/png", "data": _IMAGE_BASE64},
+    "images": [_IMAGE_BASE64],
+    "tool_calls": [],  # the dialect writes the calls, if there are any
 }
-# A request that continues a stored conversation cannot be reproduced without it.
-_CONTINUATION_FIELDS = ("previous_response_id", "conversation", "thread")
-_SIGNATURE_FIELDS = ("signature", "encrypted_content", "extra_content")
-_MIN_OUTPUT_TOKENS_BY_API = {"responses": 16}
+_NULLABLE_FIELDS = {
+    *_PLACEHOLDER_BY_FIELD,
+    *_REASONING_FIELDS,
+    *("content", "text", "output", "type", "arguments"),
+    *("id", "call_id", "tool_call_id", "tool_use_id"),
+    *("refusal", "audio", "annotations"),
+}
+_METADATA_PLACEHOLDERS: Json = {
+    "client_metadata": {"user_id": "devrole"},
+    "metadata": {"user_id": "devrole"},
+    "prompt_cache_key": "devrole",
+    "prompt_cache_retention": "24h",
+    "safety_identifier": "devrole",
+    "store": False,
+    "user": "devrole",
+}
 
 
 class SyntheticRequest(NamedTuple):
@@ -82,7 +113,7 @@ class SyntheticRequest(NamedTuple):
     Attributes:
         body: A body with no `model`, in which a marker replaces each text.
         fields: The top-level fields of `body` that a policy can change.
-        limit_field: The name that a chat request gives its output limit.
+        limit_fields: The names that a chat request gives its output limit.
         signed_request: If the client's history has signatures, which cannot be copied:
             a well-formed conversation that also lacks them.
     """
@@ -90,60 +121,69 @@ class SyntheticRequest(NamedTuple):
     api: str
     body: Json
     fields: Json
-    limit_field: str = "max_tokens"
+    limit_fields: tuple[str, ...] = ()
     signed_request: Json | None = None
 
     def add_output_limit(self, body: Json) -> Json:
         """Return a copy of `body` with the smallest limit, in the client's field."""
         limit = _MIN_OUTPUT_TOKENS_BY_API.get(self.api, 1)
         body = set_output_limit(body, self.api, limit)
-        if self.api == "chat":
-            body[self.limit_field] = body.pop("max_tokens")
+        if self.api == "chat" and self.limit_fields:
+            body |= dict.fromkeys(self.limit_fields, body.pop("max_tokens"))
         return body
 
 
 def build_synthetic_request(request: ParsedRequest) -> SyntheticRequest | None:
     """Return None if `request` has no conversation that can be reproduced."""
     dialect = request.dialect
-    try:
-        body = json.decode(request.data)
-    except DecodeError, UnicodeDecodeError, RecursionError:
+    items = dialect.get_items(request.body)
+    if not items or type(items[0]) is list or len(items) > MAX_OBJECT_COUNT:
         return None
-    if any(body.get(field) for field in _CONTINUATION_FIELDS):
+    if dialect.get_context(request.body, Policy(), False).is_continuation:
         return None
-
-    tools = TOOLS if body.get("tools") else []
-    converter = dialect
-    synthetic_request = converter.from_chat([], tools, 1)
+    client_fields = get_fields(request.body)
+    tools = TOOLS if is_non_empty(client_fields.get("tools")) else []
+    body = dialect.from_chat([], tools, 1)
     copier = _StructureCopier()
-    if dialect.system_field and body.get(dialect.system_field):
-        system_prompt = copier.copy_content(body[dialect.system_field], "S")
-        synthetic_request[dialect.system_field] = system_prompt
-    items = copier.copy_content(body.get(dialect.items_field), "U")
-    if not items or copier.object_count > MAX_OBJECT_COUNT:
+    try:
+        system_prompt = dialect.get_system_prompt(request.body)
+        if not is_null(system_prompt):
+            body[dialect.system_field] = copier.copy_content(system_prompt, "S")
+        parts = copier.copy_parts(dialect.parse_items(items, 0, len(items)))
+        fields = _copy_request_fields(dialect, client_fields)
+    except (RequestError, RecursionError, *DECODE_ERRORS):
         return None
-    synthetic_request[dialect.items_field] = items
+    if not parts or copier.object_count > MAX_OBJECT_COUNT:
+        return None
+    body[dialect.items_field] = dialect.write_parts(parts)
 
-    fields: Json = {}
-    effort_level = converter.get_effort_level(body)
-    if effort_level in EFFORT_LEVELS:
-        fields |= converter.build_effort_fields(effort_level)
-    limit_field = "max_tokens"
-    if body.get("max_completion_tokens") is not None:
-        limit_field = "max_completion_tokens"
     signed_request = None
     if copier.has_signatures:
         probe = build_probe("UCT" if tools else "UAU")
         if dialect.api != "chat":  # on chat, Gemini signs the call itself
             probe.messages[1]["reasoning_content"] = _REASONING_TEXT
         signed_request = build_probe_request(probe, dialect.api)
-    return SyntheticRequest(
-        dialect.api, synthetic_request | fields, fields, limit_field, signed_request
-    )
+    limit_fields = tuple(name for name in OUTPUT_LIMIT_FIELDS if name in client_fields)
+    body = json.decode(encode_json(body | fields))
+    return SyntheticRequest(dialect.api, body, fields, limit_fields, signed_request)
+
+
+def _copy_request_fields(dialect: Dialect, client_fields: Fields) -> Json:
+    """Return the effort level and the metadata fields that the client has set."""
+    fields = {}
+    for name, placeholder in _METADATA_PLACEHOLDERS.items():
+        if name in client_fields and is_removable(name, client_fields[name]):
+            fields[name] = placeholder
+    for name, *path in dialect.effort_paths:
+        value = client_fields.get(name, ABSENT)
+        level = decode_string(decode_fields(value).get(path[0]) if path else value)
+        if level in EFFORT_LEVELS:
+            fields[name] = {path[0]: level} if path else level
+    return fields
 
 
 class _StructureCopier:
-    """Copies the items and blocks of one request.
+    """Replaces the values in the parts of one request.
 
     A `role_code` of None marks reasoning, which templates may drop by design and which
     therefore gets no marker.
@@ -156,110 +196,137 @@ class _StructureCopier:
         self._id_indexes: dict[str, int] = {}
         self._speaker_indexes: dict[str, int] = {}
 
-    def copy_content(self, value: Any, role_code: str | None, depth: int = 0) -> Any:
-        """Copy a text, or a list of items or blocks less those of unknown kinds."""
-        if isinstance(value, str):
-            return self._replace_text(value, role_code)
-        if not isinstance(value, list) or depth >= _MAX_DEPTH:
-            return None
-        copies = []
-        for each in value:
+    def copy_parts(self, parts: list[Part]) -> list[Part]:
+        """Edit `parts` in place, and return those that are of a known kind."""
+        parts = [part for part in parts if _is_reproducible(part)]
+        # A holder that has only results is not a part itself.
+        holders = {part.holder for part in parts if isinstance(part, ToolResult)}
+        for holder in holders.difference(parts):
+            if holder:
+                self._edit_message(holder)
+        for part in parts:
+            if isinstance(part, ToolCall):
+                self._edit_call(part)
+            elif isinstance(part, ToolResult):
+                self._edit_result(part)
+            else:
+                self._edit_message(part)
+        return parts
+
+    def copy_content(self, content: Value, role_code: str | None) -> Value:
+        """Copy a text, or a list of blocks less those of unknown types."""
+        string = get_string(content)
+        if string is not None:
+            if not string or is_blank(string):
+                return " " if string else ""
+            if role_code is None:
+                return _REASONING_TEXT
+            self._marker_count += 1
+            return build_marker(self._marker_count, role_code)
+        if get_json_type(content) is not list:
+            return ABSENT if content is ABSENT else None
+        blocks = []
+        for block in decode_blocks(content):
             if self.object_count > MAX_OBJECT_COUNT:
                 break
-            if _is_reproducible(each):
-                copies.append(self._copy_object(each, role_code, depth + 1))
-        return copies
+            text = get_string(block.text)
+            is_known = block.type in _BLOCK_TYPES if block.type else text is not None
+            # Servers delete a block that has the billing line.
+            if is_known and not (text and is_billing_line(text)):
+                code = None if block.type in _REASONING_TYPES else role_code
+                copy = self._copy_record(block)
+                if text is not None:
+                    copy = copy.__replace__(text=self.copy_content(text, code))
+                blocks.append(copy)
+        return blocks
 
-    def _copy_object(self, value: Json, role_code: str | None, depth: int) -> Json:
+    def _edit_message(self, message: Message) -> None:
+        name = decode_string(message.record.name)
+        message.record = self._copy_record(message.record)
+        message.role = message.record.role
+        if name:  # different speakers stay different
+            index = self._speaker_indexes.setdefault(name, len(self._speaker_indexes))
+            message.update_fields(name=f"speaker{index}")
+        role_code = _CODE_BY_ROLE.get(decode_string(message.role))
+        message.set_content(self.copy_content(message.content, role_code))
+        message.calls = [call for call in message.calls if _is_reproducible(call)]
+        for call in message.calls:
+            self._edit_call(call)
+
+    def _edit_call(self, call: ToolCall) -> None:
+        call.record = self._copy_record(call.record)
+        call.id = self._replace_id(call.id)
+        call.name = TOOL_NAME
+        call.arguments = _replace_arguments(call.arguments)
+        call.is_changed = True
+
+    def _edit_result(self, result: ToolResult) -> None:
+        result.record = self._copy_record(result.record)
+        result.call_id = self._replace_id(result.call_id)
+        result.name = TOOL_NAME
+        result.set_content(self.copy_content(result.content, "T"))
+
+    def _copy_record(self, record: Any) -> Any:
+        """Return a record with placeholders for the known fields of `record`."""
         self.object_count += 1
-        if "role" in value:
-            role_code = _CODE_BY_ROLE[value["role"]]
-        elif value.get("type") in _RESULT_TYPES:
-            role_code = "T"
-        elif value.get("type") in _REASONING_TYPES:
-            role_code = None
+        fields: Fields = {}
+        for name, value in get_fields(record).items():
+            if name in _SIGNATURE_FIELDS and is_non_empty(value):
+                self.has_signatures = True
+            if is_null(value):
+                if name in _NULLABLE_FIELDS:
+                    fields[name] = None
+            elif name in ("role", "type"):
+                if decode_string(value) in _LABELS:
+                    fields[name] = decode_string(value)
+            elif name == "id":
+                fields[name] = self._replace_id(value)
+            elif name == "function":  # the dialect writes arguments that are not null
+                fields[name] = {"name": TOOL_NAME, "arguments": None}
+            elif name == "image_url":
+                is_string = get_json_type(value) is str
+                fields[name] = _IMAGE_URL if is_string else {"url": _IMAGE_URL}
+            elif name in _REASONING_FIELDS:
+                fields[name] = self.copy_content(value, None)
+            elif name == "images" and not is_non_empty(value):
+                fields[name] = []
+            elif name in _PLACEHOLDER_BY_FIELD:
+                fields[name] = _PLACEHOLDER_BY_FIELD[name]
+        return build_record(record, fields)
 
-        if any(value.get(field) for field in _SIGNATURE_FIELDS):
-            self.has_signatures = True
-
-        copy: Json = {}
-        for field, each in value.items():
-            if each is None:
-                if field in _NULLABLE_FIELDS:
-                    copy[field] = None
-            elif field in ("role", "type"):
-                copy[field] = each
-            elif field in _TEXT_FIELDS or field == "tool_calls":
-                copy[field] = self.copy_content(each, role_code, depth)
-            elif field in _REASONING_FIELDS:
-                copy[field] = self.copy_content(each, None, depth)
-            elif field in _ID_FIELDS:
-                copy[field] = self._replace_id(each)
-            elif field in _PLACEHOLDER_BY_FIELD:
-                copy[field] = _PLACEHOLDER_BY_FIELD[field]
-            elif field in ("function", "function_call") and isinstance(each, dict):
-                copy[field] = {"name": TOOL_NAME}
-                if "arguments" in each:
-                    copy[field]["arguments"] = _replace_arguments(each["arguments"])
-            elif field in ("arguments", "input"):
-                copy[field] = _replace_arguments(each)
-            elif field == "name":
-                copy[field] = self._replace_name(each, value.get("role"))
-            elif field == "image_url":
-                copy[field] = _IMAGE_URL if type(each) is str else {"url": _IMAGE_URL}
-            elif field == "images":
-                copy[field] = [_IMAGE_BASE64] if each else []
-        return copy
-
-    def _replace_text(self, text: str, role_code: str | None) -> str:
-        if not text.strip():
-            return " " if text else ""
-        if role_code is None:
-            return _REASONING_TEXT
-        self._marker_count += 1
-        return build_marker(self._marker_count, role_code)
-
-    def _replace_id(self, value: Any) -> str:
+    def _replace_id(self, value: Value) -> Value:
         """Return an id of the same length and form. Equal ids stay equal."""
-        if not isinstance(value, str) or not value:
+        if is_null(value):
+            return ABSENT
+        text = decode_string(value)
+        if not text:
             return ""
-        index = self._id_indexes.setdefault(value, len(self._id_indexes))
-        prefix = "c" if value.isascii() and value.isalnum() else "c_"
-        return prefix + str(index).zfill(min(len(value), _MAX_ID_LENGTH) - len(prefix))
-
-    def _replace_name(self, name: Any, role: str | None) -> str:
-        """Return the tool's name, or a speaker's. Different speakers stay different."""
-        if role in (None, "tool", "function"):
-            return TOOL_NAME
-        index = self._speaker_indexes.setdefault(str(name), len(self._speaker_indexes))
-        return f"speaker{index}"
+        index = self._id_indexes.setdefault(text, len(self._id_indexes))
+        prefix = "c" if text.isascii() and text.isalnum() else "c_"
+        return prefix + str(index).zfill(min(len(text), _MAX_ID_LENGTH) - len(prefix))
 
 
-def _is_reproducible(value: Any) -> bool:
-    """Return whether `value` is an item, a block or a call of a known kind."""
-    if not isinstance(value, dict):
-        return False
-    if "role" in value and value["role"] not in tuple(_CODE_BY_ROLE):
-        return False
-    if str(value.get("text")).startswith(_BILLING_LINE_PREFIX):
-        return False  # servers delete this block
-    if value.get("type") in (None, ""):
-        return "role" in value or "function" in value or "text" in value
-    return value["type"] in _TYPES
+def _is_reproducible(part: Part) -> bool:
+    if isinstance(part, Message):
+        is_turn = part.role in _CODE_BY_ROLE and part.kind not in (EXEMPT, OTHER)
+        return (is_turn or part.kind is REASONING) and not part.opaque_call_ids
+    return part.tool_type != "built-in"
 
 
-def _replace_arguments(arguments: Any, *, is_decoded: bool = False) -> Any:
+def _replace_arguments(arguments: Value, *, is_decoded: bool = False) -> Value:
     """Return placeholder arguments that have the same defect as `arguments`, if any."""
-    if isinstance(arguments, dict):
-        return json.decode(TOOL_ARGUMENTS) if arguments else {}
-    if not isinstance(arguments, str):
-        return None if arguments is None else []
+    json_type = get_json_type(arguments)
+    if json_type is dict:
+        return json.decode(TOOL_ARGUMENTS) if is_non_empty(arguments) else {}
+    if json_type is not str:
+        return None if is_null(arguments) else []
     if is_decoded:
         return TOOL_ARGUMENTS
-    if not arguments.strip():
+    text = decode_string(arguments)
+    if not text.strip():
         return ""
     try:
-        value = json.decode(arguments)
+        value = json.decode(text)
     except DecodeError, RecursionError:
         return TOOL_ARGUMENTS[:-2]
     return json.encode(_replace_arguments(value, is_decoded=True)).decode()

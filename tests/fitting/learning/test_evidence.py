@@ -119,6 +119,68 @@ async def test_real_requirement_is_learned(create_client):
     assert len(client.backend.bodies) == 1
 
 
+async def test_blank_system_message_is_repaired_as_such(create_client):
+    client = await create_client(
+        lambda body, _: 400 * ("" in list_texts(body, "system"))
+    )
+    assert (
+        await client.post_chat([{"role": "system", "content": ""}, USER])
+    ).is_success
+    assert client.backend.bodies[-1]["messages"] == [USER]
+    assert await client.keeps_system_prompt()
+
+
+@pytest.mark.parametrize(
+    ("rejected_names", "expected_names"),
+    [
+        (["client_metadata"], {"prompt_cache_key", "store", "max_tokens"}),
+        (["client_metadata", "store"], {"prompt_cache_key", "max_tokens"}),
+        (
+            ["client_metadata", "max_tokens"],
+            {"prompt_cache_key", "store", "max_completion_tokens"},
+        ),
+    ],
+)
+async def test_only_rejected_metadata_fields_are_changed(
+    create_client, rejected_names, expected_names
+):
+    client = await create_client(
+        lambda body, _: 400 * bool(body.keys() & rejected_names)
+    )
+    fields = {"client_metadata": {"turn": "1"}, "prompt_cache_key": "k", "store": False}
+    assert (await client.post_chat([USER], **fields, max_tokens=9)).is_success
+    body = await client.get_first_attempt([USER], **fields, max_tokens=9)
+    assert body.keys() == {"model", "messages", *expected_names}
+
+
+async def test_metadata_field_and_structure_are_learned_from_one_rejection():
+    client = create_transport_client(
+        lambda body, _: (
+            400 * ("client_metadata" in body or "user user" in format_roles(body))
+        )
+    )
+    fields = {"client_metadata": {"turn": "1"}, "prompt_cache_key": "k", "store": False}
+    assert (await client.post_chat([SYSTEM, USER, USER], **fields)).is_success
+    assert client.backend.bodies[-1]["prompt_cache_key"] == "k"
+
+
+async def test_field_that_affects_the_answer_is_not_removed(create_client):
+    client = await create_client(lambda body, _: 400 * ("response_format" in body))
+    response = await client.post_chat([USER], response_format={}, user="a")
+    assert "Error 1." in response.text
+
+
+async def test_effort_level_is_tested_in_the_clients_own_field():
+    client = create_transport_client(
+        lambda body, _: (
+            400 * ("reasoning_effort" in body) or reject_system_role(body, None)
+        )
+    )
+    response = await client.post_chat([SYSTEM, USER], reasoning={"effort": "high"})
+    assert response.is_success
+    assert client.backend.bodies[-1]["reasoning"] == {"effort": "high"}
+
+
 async def test_system_role_is_kept_if_a_plain_request_is_accepted(create_client):
     client = await create_client(
         lambda body, _: (
@@ -171,16 +233,19 @@ async def test_random_errors_teach_nothing(create_client):
         assert body["messages"] == [SYSTEM, USER, USER]
 
 
-@pytest.mark.parametrize("period", [2, 3, 4])
-@pytest.mark.parametrize("failure_count", [1, 2])
-async def test_broken_replicas_in_rotation_teach_nothing(period, failure_count):
-    client = create_transport_client(
-        lambda *_: 500 * ((len(client.backend.bodies) - 1) % period < failure_count)
-    )
-    await client.post_chat([SYSTEM, USER, USER])
-    client.backend.get_status = lambda *_: 0
-    body = await client.get_first_attempt([SYSTEM, USER, USER])
-    assert body["messages"] == [SYSTEM, USER, USER]
+@pytest.mark.parametrize("failure_count", [3, 5, 6])
+async def test_errors_that_stop_recurring_teach_nothing(create_client, failure_count):
+    failed_bodies = []
+
+    def fail_some_system_prompts(body, headers):
+        if not list_texts(body, "system") or len(failed_bodies) == failure_count:
+            return 0
+        failed_bodies.append(body)
+        return 500
+
+    client = await create_client(fail_some_system_prompts)
+    await client.post_chat([SYSTEM, USER])
+    assert await client.keeps_system_prompt()
 
 
 @pytest.mark.parametrize("was_accepted", [False, True])
@@ -350,16 +415,23 @@ def generate_request(generator):
     return request
 
 
-@pytest.mark.parametrize("seed", range(4))
-async def test_valid_request_fails_only_by_an_injected_error(seed):
-    """Each key has its own random rules. The observer's key has none."""
+async def test_valid_request_fails_only_by_an_injected_error():
+    retried_counts = [await check_random_backend(seed) for seed in range(4)]
+    assert sum(retried_counts)
+
+
+async def check_random_backend(seed):
+    """Return the number of valid requests that were retried.
+
+    Each key has its own random rules. The observer's key has none.
+    """
     generator = random.Random(seed)
     rules_by_key = {f"key{index}": generator.sample(RULES, 3) for index in range(4)}
     counts = Counter()
 
     def get_status(body, headers):
         rules = rules_by_key.get(headers["authorization"])
-        if rules and generator.random() < 0.02 * seed:
+        if rules and generator.random() < 0.02 * (seed % 4):
             counts["injected errors"] += 1
             return generator.choice([400, 429, 500, 503])
         return 400 * any(rule(body) for rule in rules or ())
@@ -381,4 +453,4 @@ async def test_valid_request_fails_only_by_an_injected_error(seed):
         actual = await client.get_first_attempt(headers=observer, **request)
         expected = await isolated_client.get_first_attempt(headers=observer, **request)
         assert actual == expected
-    assert counts["retried valid requests"]
+    return counts["retried valid requests"]

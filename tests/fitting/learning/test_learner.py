@@ -118,7 +118,7 @@ def test_accepted_request_is_the_only_generation_request(is_streamed):
 
 def test_synthetic_requests_have_the_clients_key_and_the_smallest_limit():
     backend = OpaqueBackend("gemma3")
-    body = build_body("UU", max_tokens=500, stream=True, user="someone")
+    body = build_body("UU", max_tokens=500, stream=True, temperature=2)
     create_client(backend).post(CHAT_URL, json=body, headers={"authorization": "key"})
     assert {headers["authorization"] for headers in backend.headers} == {"key"}
     assert 3 < count_synthetic_requests(backend) <= 40
@@ -128,7 +128,7 @@ def test_synthetic_requests_have_the_clients_key_and_the_smallest_limit():
 
 
 @pytest.mark.parametrize(
-    ("status", "expected_count"), [(401, 0), (429, 0), (503, 0), (400, 2), (404, 2)]
+    ("status", "expected_count"), [(401, 0), (429, 0), (503, 0), (400, 3), (404, 3)]
 )
 def test_unrelated_error_is_passed_on_and_teaches_nothing(status, expected_count):
     backend = OpaqueBackend("qwen3")

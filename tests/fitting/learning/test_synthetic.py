@@ -22,11 +22,19 @@ FIELD_NAMES = re.findall(
     r"\w+",
     """role type content text output name id call_id tool_call_id tool_use_id
     tool_calls function function_call arguments input reasoning thinking summary effort
-    signature source image_url images cache_control status tool_name SECRET""",
+    signature source image_url images cache_control status tool_name
+    custom caller clear_at SECRET""",
 )
 SCALARS = [
     *("SECRET", '{"SECRET": "SECRET"}', '"SECRET"', '{"SECRET', "", None, 31337, True),
     *("user", "assistant", "tool", "text", "function", "tool_use", "tool_result"),
+    *(
+        "custom",
+        "function_call",
+        "custom_tool_call",
+        "function_call_output",
+        "thinking",
+    ),
 ]
 JSON_VALUES = st.recursive(
     st.sampled_from(SCALARS),
@@ -62,6 +70,7 @@ def build_call(call_id="a", arguments="{}"):
 @given(st.sampled_from(list(DIALECTS)), st.lists(ITEMS, max_size=3), JSON_VALUES)
 def test_no_client_value_is_copied(api, items, value):
     fields = "system instructions tools reasoning reasoning_effort think user SECRET"
+    fields += " metadata client_metadata prompt_cache_key store max_tokens"
     body = dict.fromkeys(fields.split(), value) | {DIALECTS[api].items_field: items}
     assert not re.search("SECRET|31337", json.dumps(build_synthetic_body(body, api)))
 
@@ -73,6 +82,32 @@ def test_no_value_of_a_tool_loop_is_copied(api):
     synthetic_request = build_synthetic_body(json.loads(text), api)
     assert "SECRET" not in json.dumps(synthetic_request)
     assert "Oslo" in json.dumps(synthetic_request)
+
+
+def add_client_fields(value):
+    """Give every object in `value` a secret in each field that it lacks."""
+    if isinstance(value, list):
+        return [add_client_fields(element) for element in value]
+    if not isinstance(value, dict):
+        return value
+    structural_names = {"role", "type", "tool_calls", "function"}
+    secrets = dict.fromkeys(set(FIELD_NAMES) - structural_names, "SECRET")
+    return secrets | {name: add_client_fields(value[name]) for name in value}
+
+
+@pytest.mark.parametrize("api", DIALECTS)
+def test_no_name_or_other_field_of_any_object_is_copied(api):
+    body = add_client_fields(build_probe_request("KUXTLAU", api))
+    synthetic_request = build_synthetic_body(body, api)
+    assert "SECRET" not in json.dumps(synthetic_request)
+    assert "speaker0" in json.dumps(synthetic_request)
+    assert len(find_markers(synthetic_request)) >= 7
+
+
+def test_different_speakers_stay_different():
+    messages = [USER | {"name": name} for name in ("Ann", "Bo", "Ann")]
+    names = [message["name"] for message in build_synthetic_messages(*messages)]
+    assert names == ["speaker0", "speaker1", "speaker0"]
 
 
 @pytest.mark.parametrize("api", DIALECTS)
@@ -125,7 +160,7 @@ def test_reasoning_and_billing_line_get_no_marker():
     assert request["messages"][1]["content"][0]["thinking"] == "Thinking."
 
 
-def test_effort_level_is_the_only_parameter_copied():
+def test_other_parameters_are_not_copied():
     body = {"input": [USER], "reasoning": {"effort": "high", "summary": "auto"}}
     request = build_synthetic_body(
         body | {"store": True, "temperature": 9}, "responses"
