@@ -4,11 +4,11 @@ from collections.abc import Awaitable, Callable
 from copy import replace
 from functools import cached_property, lru_cache
 from time import monotonic
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from msgspec import Struct
 
-from .apis import Dialect
+from .apis import Dialect, Json
 from .errors import BodyParseError, RequestError
 from .fitting.backend import Backend
 from .fitting.credentials import get_load_options
@@ -31,14 +31,14 @@ class ProcessedRequest(Struct, gc=False):
     """A request that has been through the pipeline.
 
     Attributes:
-        body: The uncompressed body to forward. None to forward the original, which is
-            always so in a dry run.
+        body: The body to forward: uncompressed bytes, or a dict if a mapping was
+            parsed. None to forward the original, which is always so in a dry run.
         result: The rewrite, also in a dry run. None if nothing changed.
         backend: The destination, if it is known.
         is_rejected: `Pipeline.send_request` has found its response to be a rejection.
     """
 
-    body: bytes | None
+    body: Any
     request: ParsedRequest
     result: RewriteResult | None
     resolution: Resolution
@@ -126,9 +126,12 @@ class Pipeline:
             model = request.model
             if backend or policy is not None or len(model) > MAX_MODEL_NAME_LENGTH:
                 backend = _select_backend(request, backend)
-                resolution = await self._resolve_policy(request, backend, policy)
-                return await self._rewrite_for_backend(
-                    request, resolution, backend, is_frame=is_frame
+                load_options = get_load_options(request)
+                resolution = await self.resolve_policy(
+                    model, dialect.api, backend, load_options, policy
+                )
+                return await self.rewrite_request(
+                    request, resolution, backend, load_options, is_frame=is_frame
                 )
             # The default middleware's path, on which each call is measurable.
             resolution = self.resolve_offline(model, dialect.api)
@@ -140,6 +143,51 @@ class Pipeline:
                 raise
             return None
         return self._finish_request(request, result, resolution, None)
+
+    async def resolve_policy(
+        self,
+        model: str,
+        api: str,
+        backend: Backend | None,
+        load_options: Json | None,
+        policy: Policy | Placement | None = None,
+    ) -> Resolution:
+        """Return the policy for `model` on `api`: the first half of `process_request`.
+
+        Args:
+            load_options: The result of `get_load_options` for the request.
+        """
+        if policy is None:
+            config = self.settings.get_policy_config(model, api)
+        else:
+            config = build_final_config(as_policy(policy), "set for this request")
+        return await self.resolver.resolve_policy(
+            model, api, config, backend, load_options=load_options
+        )
+
+    async def rewrite_request(
+        self,
+        request: ParsedRequest,
+        resolution: Resolution,
+        backend: Backend | None,
+        load_options: Json | None,
+        *,
+        is_frame: bool = False,
+    ) -> ProcessedRequest:
+        """Rewrite `request` under `resolution`: the second half of `process_request`.
+
+        Raises:
+            RequestError: A nested value exceeds a limit.
+        """
+        result = rewrite_request(request, resolution.policy, is_frame=is_frame)
+        server = resolution.server
+        if server and server.drops_old_turns and result and backend:
+            from .fitting.overflow import hoist_on_overflow
+
+            result, resolution = await hoist_on_overflow(
+                result, resolution, backend, load_options
+            )
+        return self._finish_request(request, result, resolution, backend)
 
     def should_reject(self, error: RequestError) -> bool:
         """Return whether the client gets `error`. In a dry run, log it instead."""
@@ -184,7 +232,9 @@ class Pipeline:
                 if retry is None:
                     break
                 resolution = replace(processed.resolution, policy=retry.policy)
-                retried = await self._rewrite_for_backend(request, resolution, backend)
+                retried = await self.rewrite_request(
+                    request, resolution, backend, get_load_options(request)
+                )
                 retry_response = await send_body(retried.body)
                 retried.is_rejected = await retry_response.detect_rejection()
                 is_accepted = retry_response.status == 200 and not retried.is_rejected
@@ -199,13 +249,12 @@ class Pipeline:
             raise
         return processed, response
 
-    async def learn_from_rejection(self, processed: ProcessedRequest) -> None:
-        """Correct the policy for later requests, if the host does the retrying."""
-        backend = processed.backend
-        if backend and self._can_learn(processed.resolution, backend):
-            handler = self._learner.create_retry_handler(
-                processed.request, processed.resolution, backend
-            )
+    async def learn_from_rejection(
+        self, request: ParsedRequest, resolution: Resolution, backend: Backend
+    ) -> None:
+        """Correct `resolution` for later requests, if the host does the retrying."""
+        if self._can_learn(resolution, backend):
+            handler = self._learner.create_retry_handler(request, resolution, backend)
             await handler.learn_policy()
 
     @cached_property
@@ -222,39 +271,6 @@ class Pipeline:
     def _resolve_offline(self, model: str, api: str, url: str = "") -> Resolution:
         config = self.settings.get_policy_config(model, api)
         return self.resolver.resolve_offline(model, api, config, url)
-
-    async def _resolve_policy(
-        self,
-        request: ParsedRequest,
-        backend: Backend | None,
-        policy: Policy | Placement | None,
-    ) -> Resolution:
-        model, api = request.model, request.dialect.api
-        if policy is None:
-            config = self.settings.get_policy_config(model, api)
-        else:
-            config = build_final_config(as_policy(policy), "set for this request")
-        return await self.resolver.resolve_policy(
-            model, api, config, backend, load_options=get_load_options(request)
-        )
-
-    async def _rewrite_for_backend(
-        self,
-        request: ParsedRequest,
-        resolution: Resolution,
-        backend: Backend | None,
-        *,
-        is_frame: bool = False,
-    ) -> ProcessedRequest:
-        result = rewrite_request(request, resolution.policy, is_frame=is_frame)
-        server = resolution.server
-        if server and server.drops_old_turns and result and backend:
-            from .fitting.overflow import hoist_on_overflow
-
-            result, resolution = await hoist_on_overflow(
-                result, resolution, backend, get_load_options(request)
-            )
-        return self._finish_request(request, result, resolution, backend)
 
     def _finish_request(
         self,

@@ -6,30 +6,27 @@ the provider's request body just before LiteLLM serializes it.
 """
 
 from collections.abc import Mapping
-from contextlib import suppress
-from typing import Any, Unpack
+from copy import replace
+from typing import Any, NamedTuple, Unpack
 
 from litellm.integrations.custom_logger import CustomLogger
 from msgspec import json
 
 from ..apis import DIALECTS, Dialect, Json
 from ..errors import BodyParseError, RequestError
-from ..fitting.backend import Backend
+from ..fitting.backend import Backend, ClientScope, Sender
 from ..fitting.blocking import run_blocking
+from ..fitting.credentials import ProbeCredentials, get_load_options
 from ..fitting.http_client import send_probe, send_probe_async
 from ..fitting.learning.rejections import REJECTION_STATUSES
-from ..fitting.resolution import Resolution
+from ..fitting.overflow import hoist_on_overflow
+from ..fitting.resolution import PolicySource, Resolution
 from ..fitting.senders import AsyncSender, BlockingSender
-from ..pipeline import Pipeline, ProcessedRequest, call_rewrite_hook
+from ..pipeline import Pipeline
 from ..policy import Policy
 from ..request import parse_request, rewrite_request
 from ..settings import Options, load_settings
 from .litellm_deployments import Deployment, ProviderRequest
-from .litellm_policy import (
-    select_deployment_policy,
-    select_load_options,
-    select_request_policy,
-)
 
 _API_BY_ASYNC_CALL_TYPE = {
     "acompletion": "chat",
@@ -42,21 +39,32 @@ _ASYNC_SENDER = AsyncSender(send_probe_async)
 _BLOCKING_SENDER = BlockingSender(send_probe)
 
 
+class _Destination(NamedTuple):
+    """A deployment's policy, and what is needed to check a request for overflow."""
+
+    resolution: Resolution
+    backend: Backend | None
+    load_options: Json | None
+
+
 class _CallState:
     """What one hook leaves for the next, in the details of a call.
 
     LiteLLM's loggers receive those details, so this class must not be serializable.
 
     Attributes:
-        deferred_policy: The policy for a conversation that was passed positionally.
+        deferred_destination: For a conversation that was passed positionally.
         request: The request that was sent. LiteLLM discards it after an error.
+        scope: The scope in which an async call's policy was resolved. LiteLLM adds
+            headers afterwards, so those of `request` may give another.
     """
 
-    __slots__ = ("deferred_policy", "request")
+    __slots__ = ("deferred_destination", "request", "scope")
 
     def __init__(self) -> None:
-        self.deferred_policy: Policy | None = None
+        self.deferred_destination: _Destination | None = None
         self.request: ProviderRequest | None = None
+        self.scope: ClientScope | None = None
 
     def __deepcopy__(self, memo: object) -> _CallState:
         return _CallState()
@@ -72,9 +80,7 @@ class DevRoleCallback(CustomLogger):  # type: ignore[misc]
 
     def __init__(self, **options: Unpack[Options]) -> None:
         super().__init__()
-        self._settings = load_settings(options)
-        self._pipeline = Pipeline(self._settings)
-        self._resolver = self._pipeline.resolver
+        self._pipeline = Pipeline(load_settings(options))
 
     async def async_pre_call_deployment_hook(
         self, kwargs: dict[str, Any], call_type: Any
@@ -89,23 +95,28 @@ class DevRoleCallback(CustomLogger):  # type: ignore[misc]
         deployment = Deployment.from_arguments(model, kwargs)
         if deployment is None:
             return None
+        backend = deployment.create_backend(_ASYNC_SENDER)
+        if backend:
+            state.scope = ProbeCredentials.from_backend(backend).scope
         upstream_api = deployment.get_upstream_api(api)
-        resolution = await self._resolve_policy_async(deployment, upstream_api, kwargs)
-        dialect = DIALECTS[api]
-        # LiteLLM passes None for each parameter that the client omitted.
-        request = {name: value for name, value in kwargs.items() if value is not None}
-        conversation = {dialect.items_field: details.get("messages")}  # if positional
-        policy = await select_request_policy(
-            ProviderRequest(deployment, dialect, conversation | request),
-            resolution,
-            select_load_options(upstream_api, kwargs),
-            _ASYNC_SENDER,
+        destination = await self._resolve_destination(
+            deployment, upstream_api, backend, kwargs
         )
+        dialect = DIALECTS[api]
         if dialect.items_field not in kwargs:
-            state.deferred_policy = policy
+            conversation = {dialect.items_field: details.get("messages")}
+            state.deferred_destination = await _check_overflow(
+                conversation, dialect, destination
+            )
             return None
-        rewritten = self._rewrite_request(request, dialect, policy)
-        return rewritten and dict.fromkeys(kwargs) | rewritten
+        # LiteLLM passes None for each parameter that the client omitted. `metadata`
+        # also holds its own state, so it must not be removed.
+        body = {name: value for name, value in kwargs.items() if value is not None}
+        metadata = {"metadata": body.pop("metadata")} if "metadata" in body else {}
+        new_body = await self._rewrite_body(body, dialect, destination)
+        if new_body is None:
+            return None
+        return dict.fromkeys(kwargs) | new_body | metadata
 
     def log_pre_api_call(self, model: str, messages: object, kwargs: Json) -> None:
         """Rewrite the provider's request in place, if no other hook could."""
@@ -118,20 +129,21 @@ class DevRoleCallback(CustomLogger):  # type: ignore[misc]
         state.request = ProviderRequest.from_call_details(kwargs)
         if state.request is None:
             return
-        _, dialect, body = state.request
-        policy = state.deferred_policy
+        deployment, dialect, body = state.request
+        destination = state.deferred_destination
         if is_sync_call:
-            policy = run_blocking(
-                select_request_policy(
-                    state.request,
-                    self._resolve_policy(state.request),
-                    select_load_options(dialect.api, body.get("options")),
-                    _BLOCKING_SENDER,
+            backend = deployment.create_backend(_BLOCKING_SENDER)
+            destination = run_blocking(
+                self._resolve_destination(
+                    deployment, dialect.api, backend, body.get("options")
                 )
             )
-        if policy and (rewritten := self._rewrite_request(body, dialect, policy)):
+        if destination is None:
+            return
+        new_body = run_blocking(self._rewrite_body(body, dialect, destination))
+        if new_body is not None:
             body.clear()
-            body.update(rewritten)
+            body.update(new_body)
 
     async def async_post_call_failure_deployment_hook(
         self,
@@ -141,90 +153,102 @@ class DevRoleCallback(CustomLogger):  # type: ignore[misc]
         fallback_depth: int | None = None,
     ) -> None:
         """Learn from the rejection of an async call, for its retry or the next call."""
-        request = self._get_rejected_request(_get_call_details(request_data), exception)
-        if request is None:
-            return
-        deployment, dialect, body = request
-        resolution = await self._resolve_policy_async(
-            deployment, dialect.api, body.get("options")
-        )
-        backend = deployment.create_backend(_ASYNC_SENDER)
-        await self._learn_policy(request, resolution, backend)
+        details = _get_call_details(request_data)
+        await self._learn_from_failure(details, exception, _ASYNC_SENDER)
 
     def log_failure_event(
         self, kwargs: Json, response_obj: object, start_time: object, end_time: object
     ) -> None:
         """Learn from the rejection of a sync call, for the next call."""
-        if kwargs.get("call_type") not in _SYNC_CALL_TYPES:
-            return
-        request = self._get_rejected_request(kwargs, kwargs.get("exception"))
-        if request is None:
-            return
-        resolution = self._resolve_policy(request)
-        backend = request.deployment.create_backend(_BLOCKING_SENDER)
-        run_blocking(self._learn_policy(request, resolution, backend))
+        if kwargs.get("call_type") in _SYNC_CALL_TYPES:
+            exception = kwargs.get("exception")
+            run_blocking(self._learn_from_failure(kwargs, exception, _BLOCKING_SENDER))
 
-    def _resolve_policy(self, request: ProviderRequest) -> Resolution:
-        deployment, dialect, body = request
-        return run_blocking(
-            self._resolver.resolve_policy(
-                deployment.model,
-                dialect.api,
-                self._settings.get_policy_config(deployment.model, dialect.api),
-                deployment.create_backend(_BLOCKING_SENDER),
-                load_options=select_load_options(dialect.api, body.get("options")),
-            )
+    async def _resolve_destination(
+        self,
+        deployment: Deployment,
+        api: str,
+        backend: Backend | None,
+        options: Json | None,
+    ) -> _Destination:
+        """Resolve the policy of `deployment`; `off` if LiteLLM's conversion suffices.
+
+        Args:
+            options: Includes the options that decide how Ollama loads the model.
+        """
+        load_options = _select_load_options(options or {}) if api == "ollama" else None
+        resolution = await self._pipeline.resolve_policy(
+            deployment.model, api, backend, load_options
         )
-
-    async def _resolve_policy_async(
-        self, deployment: Deployment, api: str, options: Json | None
-    ) -> Resolution:
-        return await self._resolver.resolve_policy(
-            deployment.model,
-            api,
-            self._settings.get_policy_config(deployment.model, api),
-            deployment.create_backend(_ASYNC_SENDER),
-            load_options=select_load_options(api, options),
+        # `anthropic/claude-...` at another URL is a relay, unless it renders prompts.
+        is_claude_relay = (
+            deployment.provider == "anthropic"
+            and deployment.has_vendor_model_name()
+            and resolution.source is PolicySource.URL
         )
+        if is_claude_relay or deployment.is_converted_by_litellm():
+            policy = resolution.policy_config.apply_to_default(Policy("off"))
+            resolution = replace(resolution, policy=policy)
+        return _Destination(resolution, backend, load_options)
 
-    def _rewrite_request(
-        self, request: Json, dialect: Dialect, policy: Policy
+    async def _rewrite_body(
+        self, body: Json, dialect: Dialect, destination: _Destination
     ) -> Json | None:
-        settings = self._settings
+        """Return the body to send in place of `body`; None to send it as it is."""
         try:
-            result = rewrite_request(parse_request(request, dialect), policy)
+            request = parse_request(body, dialect)
+            processed = await self._pipeline.rewrite_request(request, *destination)
         except RequestError as error:
             if self._pipeline.should_reject(error):
                 raise
             return None
-        if result and self._pipeline.report_hook:
-            call_rewrite_hook(self._pipeline.report_hook, result)
-        return result.body if result and not settings.dry_run else None
+        new_body: Json | None = processed.body
+        return new_body
 
-    def _get_rejected_request(
-        self, details: Json, exception: object
-    ) -> ProviderRequest | None:
-        status = getattr(exception, "status_code", None)
-        if self._settings.dry_run or status not in REJECTION_STATUSES:
-            return None
-        state: _CallState | None = details.get(_CALL_STATE_KEY)
-        return state.request if state else None
-
-    async def _learn_policy(
-        self,
-        request: ProviderRequest,
-        resolution: Resolution,
-        backend: Backend | None,
+    async def _learn_from_failure(
+        self, details: Json, exception: object, sender: Sender
     ) -> None:
-        is_unchanged = (
-            select_deployment_policy(request.deployment, resolution).placement == "off"
+        state: _CallState | None = details.get(_CALL_STATE_KEY)
+        is_rejection = getattr(exception, "status_code", None) in REJECTION_STATUSES
+        if not (is_rejection and state and state.request):
+            return
+        deployment, dialect, body = state.request
+        backend = deployment.create_backend(sender)
+        if backend is None:
+            return
+        backend = replace(backend, scope=state.scope)
+        destination = await self._resolve_destination(
+            deployment, dialect.api, backend, body.get("options")
         )
-        if backend is None or is_unchanged:
-            return None
-        with suppress(TypeError, BodyParseError, RequestError):  # not plain JSON
-            parsed = parse_request(json.encode(request.body), request.dialect)
-            processed = ProcessedRequest(None, parsed, None, resolution, backend)
-            await self._pipeline.learn_from_rejection(processed)
+        if destination.resolution.policy.placement == "off":
+            return
+        try:
+            request = parse_request(json.encode(body), dialect)
+        except TypeError, BodyParseError, RequestError:  # not plain JSON
+            return
+        resolution = destination.resolution
+        await self._pipeline.learn_from_rejection(request, resolution, backend)
+
+
+async def _check_overflow(
+    body: Json, dialect: Dialect, destination: _Destination
+) -> _Destination:
+    """Settle the policy for `body` now, because the hook that sends it cannot await."""
+    resolution, backend, load_options = destination
+    if backend and resolution.server and resolution.server.drops_old_turns:
+        result = rewrite_request(parse_request(body, dialect), resolution.policy)
+        if result:
+            _, resolution = await hoist_on_overflow(
+                result, resolution, backend, load_options
+            )
+    return _Destination(resolution, None, None)
+
+
+def _select_load_options(options: Json) -> Json | None:
+    """Select from `options` those that decide how Ollama loads the model."""
+    numbers = {name: value for name, value in options.items() if isinstance(value, int)}
+    request = parse_request(json.encode({"options": numbers}), DIALECTS["ollama"])
+    return get_load_options(request)
 
 
 def _get_call_details(kwargs: Mapping[str, Any]) -> Json:

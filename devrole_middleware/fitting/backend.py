@@ -133,6 +133,19 @@ class Sender(ABC):
     async def _fetch_response(self, request: HTTPRequest) -> HTTPResponse: ...
 
 
+class ClientScope(NamedTuple):
+    """Identifies the clients that share a learned policy and a backoff.
+
+    Attributes:
+        credential: The hash of the headers and query parameters that are named like a
+            credential, or of the cookies if there are none.
+        route: The hash of the headers by which known gateways choose a provider.
+    """
+
+    credential: int = 0
+    route: int = 0
+
+
 class Backend(Struct, frozen=True):
     """The destination of one client request, and the means to probe it.
 
@@ -146,6 +159,7 @@ class Backend(Struct, frozen=True):
         timeout_seconds: The longest that the request waits for a search, which then
             continues in the background. None for no limit.
         endpoint_url: The URL of the request itself, if `url` is not that.
+        scope: Replaces the scope that `headers` and `query` give.
     """
 
     url: str
@@ -154,6 +168,7 @@ class Backend(Struct, frozen=True):
     query: str = ""
     timeout_seconds: float | None = None
     endpoint_url: str = ""
+    scope: ClientScope | None = None
 
 
 class RawHeaders(Struct):

@@ -12,7 +12,7 @@ from msgspec import Raw, json
 from ..body.headers import BODY_HEADERS
 from ..body.values import ABSENT, DECODE_ERRORS, decode_fields
 from ..request import ParsedRequest
-from .backend import PROBE_TIMEOUT_SECONDS, Backend, Headers, HTTPRequest
+from .backend import PROBE_TIMEOUT_SECONDS, Backend, ClientScope, Headers, HTTPRequest
 
 _CREDENTIAL_NAME = "auth|key|token|secret"
 # Portkey, LiteLLM and Helicone choose the provider by these.
@@ -46,19 +46,6 @@ class _HeaderKind(Enum):
     COOKIE = auto()
     ROUTING = auto()
     OPTIONAL = auto()
-
-
-class ClientScope(NamedTuple):
-    """Identifies the clients that share a learned policy and a backoff.
-
-    Attributes:
-        credential: The hash of the headers and query parameters that are named like a
-            credential, or of the cookies if there are none.
-        route: The hash of the headers by which known gateways choose a provider.
-    """
-
-    credential: int = 0
-    route: int = 0
 
 
 class ProbeCredentials(NamedTuple):
@@ -104,7 +91,7 @@ class ProbeCredentials(NamedTuple):
             hash(frozenset(secrets or cookies)), hash(frozenset(routes))
         )
         options = json.encode(load_options) if load_options else b"{}"
-        return cls(tuple(headers), backend.query, options, scope)
+        return cls(tuple(headers), backend.query, options, backend.scope or scope)
 
     def remove_optional_headers(self) -> Self:
         """Return a copy with only the headers that may determine its scope."""

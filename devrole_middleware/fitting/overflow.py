@@ -12,7 +12,7 @@ from typing import Any
 
 from msgspec import json
 
-from ..apis import Json
+from ..apis import DIALECTS, Json
 from ..body.values import DECODE_ERRORS
 from ..request import RewriteResult, rewrite_request
 from .backend import Backend, ProbeError
@@ -46,13 +46,19 @@ async def hoist_on_overflow(
     session = create_session(resolution, backend, load_options)
     if backend.timeout_seconds:
         session = replace(session, timeout_seconds=backend.timeout_seconds)
+    try:
+        body = _encode_body(result)
+    except TypeError, ValueError:
+        return result, resolution
     # A token is at least one byte long.
-    max_token_count = len(result.body) + _TEMPLATE_TOKEN_COUNT
+    max_token_count = len(body) + _TEMPLATE_TOKEN_COUNT
     if max_token_count <= _get_min_context_length(server, session):
         return result, resolution
 
     try:
-        payload = _build_marked_payload(server, result.body, session.api)
+        payload = _build_marked_payload(
+            server, body, result.request.dialect.api, session.api
+        )
         prompt = await server.render_payload(session, payload)
     except (ProbeError, RecursionError, *DECODE_ERRORS, *CONVERSION_ERRORS):
         return result, resolution  # the request itself will get Ollama's error
@@ -60,6 +66,15 @@ async def hoist_on_overflow(
         return result, resolution
     policy = replace(resolution.policy, placement="hoist-all")
     return rewrite_request(result.request, policy), replace(resolution, policy=policy)
+
+
+def _encode_body(result: RewriteResult) -> bytes:
+    """Return the JSON of the new body. A mapping may have fields that are not JSON."""
+    if isinstance(result.body, bytes):
+        return result.body
+    names = result.body.keys() & result.request.dialect.scanner.inspected_fields
+    # `dict` converts the pydantic messages that callers replay from responses.
+    return json.encode({name: result.body[name] for name in names}, enc_hook=dict)
 
 
 def _get_min_context_length(server: Ollama, session: ProbeSession) -> float:
@@ -70,9 +85,14 @@ def _get_min_context_length(server: Ollama, session: ProbeSession) -> float:
     return server.context_length
 
 
-def _build_marked_payload(server: Ollama, body: bytes, api: str) -> Json:
+def _build_marked_payload(
+    server: Ollama, body: bytes, api: str, upstream_api: str
+) -> Json:
     """Convert `body`, and add a marker that is lost if the first turn is dropped."""
     payload = server.convert_request(json.decode(body), api)
+    if upstream_api == "ollama" and api != "ollama":  # as LiteLLM converts it
+        tools = payload.get("tools") or []
+        payload = DIALECTS["ollama"].from_chat(payload["messages"], tools, 1)
     roles = [message["role"] for message in payload["messages"]]
     message = payload["messages"][roles.index("user")]
     content = message.get("content") or ""

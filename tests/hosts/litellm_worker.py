@@ -47,7 +47,9 @@ def run_command(runner, function, args, kwargs, env, api_base, credential, optio
         )
     ]
     litellm.callbacks = [DevRoleCallback(**options) if options else callback]
+    # LiteLLM copies each callback into these, where it would outlive its command.
     litellm.input_callback = []
+    litellm.failure_callback = []
     with patch.dict(os.environ, env):
         if function == "hook":
             return runner.run(run_deployment_hook(**kwargs))

@@ -239,6 +239,20 @@ def test_rejection_teaches_next_call(call_sdk, function, provider):
 
 
 @pytest.mark.parametrize("function", ["completion", "acompletion"])
+def test_rejection_on_messages_teaches_next_call(call_sdk, function):
+    """LiteLLM reads this credential only after the policy has been resolved."""
+    backend = OpaqueBackend("qwen3_8")
+    with run_opaque_backend(backend) as url:
+        kwargs = build_request("SAU", model="anthropic/m", api_base=url)
+        kwargs["setup"] = {"env": {"ANTHROPIC_AUTH_TOKEN": "k"}}
+        backend.intercept = lambda body: (
+            body["messages"][0]["role"] != "user" and build_error(400)
+        )
+        statuses = [call_sdk(function, **kwargs)["status"] for _ in range(2)]
+    assert statuses == [400, 200]
+
+
+@pytest.mark.parametrize("function", ["completion", "acompletion"])
 def test_dry_run_changes_nothing(call_sdk, function):
     backend = RenderBackend("gemma3")
     backend.build_rejection = lambda *_: build_error(400)

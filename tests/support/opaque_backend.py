@@ -131,7 +131,13 @@ def _build_completion(api, text, token_count):
             "input_tokens": uncached_count,
             "cache_read_input_tokens": token_count - uncached_count,
         }
-        return {"content": [{"type": "text", "text": text}], "usage": usage}
+        content = [{"type": "text", "text": text}]
+        return {
+            "content": content,
+            "model": "m",
+            "stop_reason": "end_turn",
+            "usage": usage,
+        }
     message = {"role": "assistant", "content": text}
     if api == "ollama":
         return {"message": message, "done": True, "prompt_eval_count": token_count}

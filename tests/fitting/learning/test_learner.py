@@ -222,10 +222,10 @@ async def test_waiters_do_not_each_search_if_nothing_fits():
 def test_learned_policy_is_logged_with_its_flags(caplog):
     caplog.set_level("INFO", "devrole_middleware")
     create_client(OpaqueBackend("qwen3_8")).post(CHAT_URL, json=build_body("SCT"))
-    assert caplog.messages[-1] == (
+    assert (
         "Learned a policy for 'alias' on chat: hoist, user-first. "
         "To make it permanent: --policy hoist --repair user-first"
-    )
+    ) in caplog.messages
 
 
 def test_request_that_searched_is_retried_only_once():
@@ -366,7 +366,7 @@ def test_structure_that_nothing_fits_backs_off_for_that_structure_only(caplog):
         if harness.count_search_requests("SUCT"):
             search_times.append(harness.time)
     assert search_times == [0, 5, 15, 35]
-    assert "under every policy" in caplog.messages[-1]
+    assert "under every policy" in caplog.text
     assert harness.count_search_requests("SUCTU")
 
 
