@@ -19,6 +19,7 @@ FLAG_VALUES = {
     "--upstream": "127.0.0.1:2",
     "--timeout": "5",
     "--dry-run": None,
+    "--flatten-tools": None,
     "--verbose": None,
     "--log-format": "json",
     "--record": "recordings",
@@ -47,7 +48,7 @@ def describe_serve(*flags):
     return (
         [parameters[name] for name in ("host", "port", "allow_host", "workers")],
         (config.upstream.base_url, config.idle_timeout_seconds, config.is_verbose),
-        (config.log_format, bool(config.recorder)),
+        (config.log_format, bool(config.recorder), config.should_flatten_tools),
         (settings.fit, settings.dry_run, settings.max_body_size),
         (
             settings.routes.match("/custom"),
