@@ -14,7 +14,6 @@ from ..conversation.content import (
 )
 from ..conversation.model import (
     ASSISTANT,
-    NO_RECORD,
     OTHER,
     RESULT,
     USER,
@@ -318,11 +317,9 @@ def _write_results(results: list[ToolResult], *, has_content: bool) -> Any:
             blocks += other_blocks[offset : result.offset]
             offset = result.offset
         block = result.record
-        if block is NO_RECORD:
-            block = Block("tool_result")
         if result.is_changed:
             block = block.__replace__(
-                tool_use_id=result.call_id, content=result.content
+                type="tool_result", tool_use_id=result.call_id, content=result.content
             )
             is_changed = True
         blocks.append(block)

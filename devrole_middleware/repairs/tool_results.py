@@ -264,7 +264,9 @@ def _convert_to_user_text(
             offset = len(client)
             continue
         is_result = last_part.kind is RESULT
-        if last_part.kind not in (RESULT, INSTRUCTION, EXEMPT):
+        if type(last_part) is Message and last_part.result_offset:
+            is_result = last_part.result_offset == len(last_part.content)
+        if not is_result and last_part.kind not in (INSTRUCTION, EXEMPT):
             client[offset:offset] = user_turns
             user_turns = []
         client += parts

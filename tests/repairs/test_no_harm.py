@@ -12,7 +12,13 @@ from openai.types.responses import ResponseFunctionToolCall
 from devrole_middleware import Policy, rewrite
 from devrole_middleware.policy import PLACEMENTS, REPAIR_NAMES
 
-from ..support.conversations import APIS, encode_json, get_items_field, rewrite_json
+from ..support.conversations import (
+    APIS,
+    build_request,
+    encode_json,
+    get_items_field,
+    rewrite_json,
+)
 from ..support.histories import (
     IMAGE,
     build_call,
@@ -193,4 +199,26 @@ def test_sdk_object_as_call_keeps_the_id_of_its_result(api, form):
     assert (
         rewrite(items, api, Policy(repairs={"tool-call-ids", "orphan-results"}))
         is items
+    )
+
+
+def test_placeholder_result_that_takes_a_cached_note_keeps_its_type():
+    request = build_request("UCK", "messages")
+    actual = rewrite_json(request, "messages", Policy(repairs={"missing-results"}))
+    [block] = actual["messages"][-1]["content"]
+    assert (block["type"], block["cache_control"]) == (
+        "tool_result",
+        {"type": "ephemeral"},
+    )
+
+
+def test_orphan_text_follows_results_that_come_after_a_text_block():
+    results = [build_result("lost", "o"), USER, build_result("a", "ok")]
+    request = convert_history([build_calls("a"), *results], "messages")
+    *_, text, result = request["messages"]
+    text["content"] = [{"type": "text", "text": "Hi"}, *result["content"]]
+    request["messages"].pop()
+    actual = rewrite_json(request, "messages", Policy(repairs={"orphan-results"}))
+    assert format_history(actual, "messages") == (
+        "call a | user: Hi | result a: ok | user: <tool_result>\no\n</tool_result>"
     )
