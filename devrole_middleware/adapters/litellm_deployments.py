@@ -73,7 +73,8 @@ class Deployment(NamedTuple):
     @classmethod
     def from_arguments(cls, model: str, arguments: Mapping[str, Any]) -> Self | None:
         """Resolve a call's `model` and keyword `arguments`; None if LiteLLM cannot."""
-        if credential_name := arguments.get("litellm_credential_name"):
+        credential_name = arguments.get("litellm_credential_name")
+        if credential_name:
             credentials = CredentialAccessor.get_credential_values(credential_name)
             arguments = {**arguments, **credentials}
         client = arguments.get("client")
@@ -90,7 +91,8 @@ class Deployment(NamedTuple):
         except litellm.BadRequestError:
             return None  # LiteLLM raises it again, with the caller's context
 
-        if defaults := _DEFAULTS_BY_PROVIDER.get(provider):
+        defaults = _DEFAULTS_BY_PROVIDER.get(provider)
+        if defaults:
             if provider == "ollama_chat":
                 url = litellm.api_base or url
             url = url or litellm.api_base or _read_url(defaults)
@@ -168,7 +170,8 @@ class ProviderRequest(NamedTuple):
             headers,
         )
         url = split_url(deployment.url)
-        if dialect := _ROUTES.match(url.path):
+        dialect = _ROUTES.match(url.path)
+        if dialect:
             return cls(deployment, dialect, body)
         # A call through the openai SDK reports its base URL instead.
         uses_sdk = deployment.provider == "azure" or deployment.uses_standard_api()
@@ -179,8 +182,11 @@ class ProviderRequest(NamedTuple):
 
 
 def _read_url(defaults: _ProviderDefaults) -> str:
-    urls = map(get_secret_str, defaults.url_variables)
-    return next(filter(None, urls), defaults.url)
+    for variable_name in defaults.url_variables:
+        url: str | None = get_secret_str(variable_name)
+        if url:
+            return url
+    return defaults.url
 
 
 def _read_api_key(defaults: _ProviderDefaults) -> str | None:

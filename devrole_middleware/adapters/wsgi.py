@@ -109,9 +109,10 @@ def _buffer_body(environ: WSGIEnvironment, max_body_size: int) -> bytes:
     chunks = []
     has_read_failed = False
     try:
-        while remaining_bytes > 0 and (
-            chunk := stream.read(min(remaining_bytes, chunk_size))
-        ):
+        while remaining_bytes > 0:
+            chunk = stream.read(min(remaining_bytes, chunk_size))
+            if not chunk:
+                break
             chunks.append(chunk)
             remaining_bytes -= len(chunk)
     except OSError:

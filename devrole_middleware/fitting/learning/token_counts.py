@@ -126,9 +126,9 @@ class TokenCountRenderer:
             # Assume the most common fault: a late instruction is dropped.
             messages, _ = DIALECTS[self.api].to_chat(request)
             late_markers = find_markers(
-                [each for each in messages[1:] if each["role"] in _INSTRUCTION_ROLES]
+                [item for item in messages[1:] if item["role"] in _INSTRUCTION_ROLES]
             )
-            markers = [each for each in markers if each not in late_markers]
+            markers = [marker for marker in markers if marker not in late_markers]
         return " ".join(markers)
 
     async def classify_request(self, request: Json) -> Measurement:
