@@ -71,10 +71,11 @@ class ProbeCredentials(NamedTuple):
         cookies = []
         routes = []
         for name, value in backend.headers:
-            header = name.lower(), value
             kind = _classify_header(name)
-            if kind is not _HeaderKind.PER_REQUEST:
-                headers.append((name, value))
+            if kind is _HeaderKind.PER_REQUEST:
+                continue
+            headers.append((name, value))
+            header = name.lower(), value
             if kind is _HeaderKind.CREDENTIAL:
                 secrets.append(header)
             elif kind is _HeaderKind.COOKIE:
