@@ -368,10 +368,6 @@ class Dialect(ABC):
             }
         }
 
-    def find_non_function_tool_types(self, body: Any) -> set[str]:
-        """Return fixed labels, safe to log, for the non-function tools of `body`."""
-        return set()
-
     def list_advice(self, body: Any, policy: Policy) -> list[str]:
         """List remedies for known causes of rejection that no policy removes."""
         return []

@@ -323,11 +323,6 @@ class ResponsesDialect(Dialect):
             text, response.get("status") == "completed", usage.get("input_tokens") or 0
         )
 
-    def find_non_function_tool_types(self, body: ResponsesBody) -> set[str]:
-        tool_types = {tool.type for tool in decode_blocks(body.tools)} - {"function"}
-        known_types = ("custom", "namespace", "web_search")
-        return {str(name) if name in known_types else "hosted" for name in tool_types}
-
     def list_advice(self, body: ResponsesBody, policy: Policy) -> list[str]:
         advice = []
         items = self.get_items(body) or []

@@ -13,25 +13,34 @@ from typing import Any
 import click
 
 from ..errors import ConfigError
-from ..launch.agents import AGENTS, Agent, Endpoint
+from ..launch.agents import AGENTS, Agent, Endpoint, list_codex_mcp_servers
 from ..launch.launcher import (
+    LaunchResult,
     build_added_variables,
     exit_with_status,
     find_executable,
     launch_agent,
 )
 from ..launch.models import Model, discover_model
+from ..launch.prompt_cache import (
+    PRESERVE_REASONING_ARGUMENTS,
+    has_large_context,
+    probe_reasoning_switch,
+    should_preload_tools,
+)
 from ..launch.upstream_client import UpstreamClient
 from ..proxy.client import open_client_session
 from ..proxy.config import ProxyConfig
+from ..proxy.diagnostics import format_ignored_tools, format_mcp_server
 from ..proxy.logs import configure_logging, logger
 from ..proxy.metrics import RequestCounts
 from .flags import add_proxy_flags, build_proxy_config
-from .terminal import escape_control_characters
+from .terminal import escape_control_characters, format_single_line
 
 # The instructions and tools of Codex or Claude Code take about 10,000 tokens.
 _MIN_USEFUL_CONTEXT_SIZE = 16_384
 _PROGRESS_DELAY_SECONDS = 2
+_MAX_REASON_LENGTH = 300
 _SERVE_URL = "http://127.0.0.1:8787"
 
 
@@ -59,6 +68,13 @@ _SERVE_URL = "http://127.0.0.1:8787"
     help="The upstream runs the hosted web search tool of Codex or Claude Code.",
 )
 @click.option(
+    "--preserve-reasoning/--no-preserve-reasoning",
+    "should_preserve_reasoning",
+    default=None,
+    show_default="on if the context is large",
+    help="Have the chat template keep old reasoning, which keeps the prompt cache.",
+)
+@click.option(
     "--log-file",
     "log_path",
     metavar="FILE",
@@ -77,6 +93,7 @@ def launch(
     model_name: str | None,
     context_size: int | None,
     supports_web_search: bool | None,
+    should_preserve_reasoning: bool | None,
     log_path: str | None,
     should_print: bool,
     **flags: Any,
@@ -108,9 +125,18 @@ def launch(
         _print_message(
             "Web search is off by default. If this upstream runs it, pass --web-search."
         )
+    if agent.name == "codex" and model.ignores_namespace_tools:
+        _warn_about_namespace_tools(config)
+    if should_preload_tools(model) and not config.settings.dry_run:
+        model = copy.replace(model, should_preload_tools=True)
     if should_print:
         click.echo(_format_shell_command(agent, arguments, model, config))
         return
+
+    if should_preserve_reasoning is None:
+        should_preserve_reasoning = config.settings.fit and has_large_context(model)
+    if should_preserve_reasoning and not config.settings.dry_run:
+        config = asyncio.run(_enable_reasoning_switch(config, model))
 
     log_path = log_path or _create_log_file(agent)
     _start_logging(config, log_path)
@@ -121,6 +147,7 @@ def launch(
         _print_message("Dry run: every request is forwarded unchanged")
     result = asyncio.run(launch_agent(agent, arguments, model, config))
     with suppress(OSError):  # The terminal is gone after SIGHUP.
+        _print_problems(result, config)
         _print_message(f"{_format_counts(result.counts)}. Log: {log_path}")
     exit_with_status(result.exit_status)
 
@@ -165,6 +192,30 @@ async def _resolve_model(
     return model
 
 
+async def _enable_reasoning_switch(config: ProxyConfig, model: Model) -> ProxyConfig:
+    """Return `config` with the template's switch for old reasoning, if it has one."""
+    async with open_client_session(config.upstream) as session:
+        client = UpstreamClient(session, config.upstream, config.upstream_api_key or "")
+        if not await probe_reasoning_switch(client, model):
+            return config
+    _print_message(
+        "Old reasoning stays in the prompt, to keep the prompt cache. "
+        "To leave that to the server, pass --no-preserve-reasoning."
+    )
+    return copy.replace(config, template_arguments=PRESERVE_REASONING_ARGUMENTS)
+
+
+def _warn_about_namespace_tools(config: ProxyConfig) -> None:
+    """Warn before Codex owns the terminal. Only its requests show the exact list."""
+    if not config.should_flatten_tools:
+        labels = [format_mcp_server(name) for name in list_codex_mcp_servers()]
+        labels += ["subagents", "goals", "questions to the user"]
+        _print_warning(
+            f"the model will not see these tools, which llama.cpp ignores: "
+            f"{', '.join(labels)}. To use them, pass --flatten-tools."
+        )
+
+
 def _format_shell_command(
     agent: Agent, arguments: Sequence[str], model: Model, config: ProxyConfig
 ) -> str:
@@ -173,6 +224,8 @@ def _format_shell_command(
     serve_flags = ["--upstream", config.upstream.base_url, "--policy", "inline"]
     if config.settings.dry_run:
         serve_flags.append("--dry-run")
+    if config.should_flatten_tools:
+        serve_flags.append("--flatten-tools")
     lines = [
         f"{name}={shlex.quote(value)}"
         for name, value in build_added_variables(command).items()
@@ -203,6 +256,21 @@ def _describe_model(model: Model, config: ProxyConfig) -> str:
     if model.context_size:
         description += f", with a context of {model.context_size:,} tokens"
     return description
+
+
+def _print_problems(result: LaunchResult, config: ProxyConfig) -> None:
+    if result.diagnostics.ignored_tools:
+        tools = format_ignored_tools(result.diagnostics.ignored_tools)
+        _print_message(f"The model did not see these tools: {tools}.")
+    rejection = result.diagnostics.get_most_frequent_rejection()
+    if rejection:
+        (status, message), count = rejection
+        if config.upstream_api_key:
+            message = message.replace(config.upstream_api_key, "(key)")
+        _print_message(
+            f"Most frequent rejection ({count} of {result.counts.rejected_count}): "
+            f"HTTP {status}: {format_single_line(message, _MAX_REASON_LENGTH)}"
+        )
 
 
 def _format_counts(counts: RequestCounts) -> str:

@@ -38,6 +38,10 @@ _CLAUDE_CLEARED_VARIABLES = (
     "CLAUDE_CODE_USE_VERTEX",
 )
 
+_CLAUDE_TOOL_SEARCH_VARIABLE = "ENABLE_TOOL_SEARCH"
+# Loads every tool at the start, unless the deferred ones exceed 25% of the context.
+_CLAUDE_TOOL_SEARCH = "auto:25"
+
 _PI_EXTENSION_PATH = Path(__file__).with_name("pi_provider.js")
 # The defaults of models.json, which pi does not apply to an extension's models.
 _PI_CONTEXT_SIZE = 128_000
@@ -87,6 +91,7 @@ class Agent:
     Attributes:
         name: The name of its executable.
         npm_package: The package that installs it.
+        api: The API of its requests.
         build_command: Returns the command for an endpoint and the user's arguments.
             It must not write to any file.
         uses_hosted_search: Its web search tool must be run by the upstream.
@@ -94,6 +99,7 @@ class Agent:
 
     name: str
     npm_package: str
+    api: str
     build_command: Callable[[Endpoint, Sequence[str]], AgentCommand]
     uses_hosted_search: bool = False
 
@@ -104,6 +110,25 @@ class _ClaudePermissions(msgspec.Struct):
 
 class _ClaudeSettings(msgspec.Struct):
     permissions: _ClaudePermissions = msgspec.field(default_factory=_ClaudePermissions)
+
+
+class _CodexMcpServer(msgspec.Struct):
+    enabled: bool = True
+
+
+class _CodexConfig(msgspec.Struct):
+    mcp_servers: dict[str, _CodexMcpServer] = {}
+
+
+def list_codex_mcp_servers() -> list[str]:
+    """Return the names of the enabled MCP servers in the user's config.toml."""
+    directory = os.environ.get("CODEX_HOME") or os.path.expanduser("~/.codex")
+    try:
+        data = Path(directory, "config.toml").read_bytes()
+        config = msgspec.toml.decode(data, type=_CodexConfig)
+    except OSError, UnicodeError, msgspec.DecodeError:  # Codex reports an invalid file.
+        return []
+    return [name for name, server in config.mcp_servers.items() if server.enabled]
 
 
 def _build_codex_command(endpoint: Endpoint, arguments: Sequence[str]) -> AgentCommand:
@@ -160,6 +185,9 @@ def _build_claude_command(endpoint: Endpoint, arguments: Sequence[str]) -> Agent
         # Claude Code would present the model's own words as search results.
         denied_tools = [*_get_denied_tools(settings), "WebSearch"]
         settings = _merge_objects(settings, {"permissions": {"deny": denied_tools}})
+    # The variable is not in `settings`, so that one in a settings.json overrides it.
+    if model.should_preload_tools and _CLAUDE_TOOL_SEARCH_VARIABLE not in os.environ:
+        environment = environment | {_CLAUDE_TOOL_SEARCH_VARIABLE: _CLAUDE_TOOL_SEARCH}
     settings_argument = PrivateArgument(json.dumps(settings, ensure_ascii=False))
     return AgentCommand(
         ["--settings", settings_argument, *other_arguments], environment
@@ -295,14 +323,21 @@ def _merge_objects(
 
 
 _AGENT_LIST = (
-    Agent("codex", "@openai/codex", _build_codex_command, uses_hosted_search=True),
+    Agent(
+        "codex",
+        "@openai/codex",
+        "responses",
+        _build_codex_command,
+        uses_hosted_search=True,
+    ),
     Agent(
         "claude",
         "@anthropic-ai/claude-code",
+        "messages",
         _build_claude_command,
         uses_hosted_search=True,
     ),
-    Agent("pi", "@earendil-works/pi-coding-agent", _build_pi_command),
-    Agent("opencode", "opencode-ai", _build_opencode_command),
+    Agent("pi", "@earendil-works/pi-coding-agent", "chat", _build_pi_command),
+    Agent("opencode", "opencode-ai", "chat", _build_opencode_command),
 )
 AGENTS = {agent.name: agent for agent in _AGENT_LIST}

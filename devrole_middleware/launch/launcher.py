@@ -19,6 +19,7 @@ from urllib.request import getproxies_environment
 
 from ..errors import ConfigError
 from ..proxy.config import ProxyConfig
+from ..proxy.diagnostics import Diagnostics
 from ..proxy.metrics import RequestCounts
 from ..proxy.server import open_listeners, open_proxy
 from .agents import Agent, AgentCommand, Endpoint, PrivateArgument
@@ -32,6 +33,7 @@ class LaunchResult(NamedTuple):
 
     exit_status: int
     counts: RequestCounts
+    diagnostics: Diagnostics
 
 
 def find_executable(agent: Agent) -> str:
@@ -57,8 +59,12 @@ async def launch_agent(
     config = copy.replace(config, client_api_key=proxy_key)
     async with open_proxy(config, sockets) as proxy:
         command = agent.build_command(Endpoint(base_url, proxy_key, model), arguments)
-        exit_status = await _run_command(executable, command)
-    return LaunchResult(exit_status, proxy.get_counts())
+        prefetch = asyncio.create_task(proxy.prefetch_policy(model.name, agent.api))
+        try:
+            exit_status = await _run_command(executable, command)
+        finally:
+            prefetch.cancel()
+    return LaunchResult(exit_status, proxy.get_counts(), proxy.diagnostics)
 
 
 def build_added_variables(command: AgentCommand) -> dict[str, str]:

@@ -30,6 +30,11 @@ class Model:
     Attributes:
         max_completion_tokens: The upstream's own limit for the output of a request.
         supports_web_search: The upstream runs the hosted web search tool.
+        ignores_namespace_tools: The upstream drops them without an error.
+        render_path: The route that renders a chat request, if the upstream has one
+            and passes `chat_template_kwargs` to the template on every API.
+        should_preload_tools: An agent must not add tools during a session, because
+            that would invalidate the prompt cache.
     """
 
     name: str
@@ -37,6 +42,9 @@ class Model:
     supports_images: bool = False
     max_completion_tokens: int | None = None
     supports_web_search: bool = False
+    ignores_namespace_tools: bool = False
+    render_path: str = ""
+    should_preload_tools: bool = False
 
     @property
     def max_output_tokens(self) -> int | None:
@@ -157,13 +165,14 @@ async def discover_model(
         if entries and name not in entries:
             names = _format_names(entries)
             warn(f"the upstream does not list {name!r}. It lists:{names}")
-        model = Model(name, supports_web_search=_is_proprietary_model(name))
+        model = Model(name, supports_web_search=is_proprietary_model(name))
     if is_hosted_provider(client.base_url):
         return copy.replace(model, supports_web_search=True)
     return model
 
 
-def _is_proprietary_model(name: str) -> bool:
+def is_proprietary_model(name: str) -> bool:
+    """Return whether only Anthropic or OpenAI serves a model called `name`."""
     return bool(_PROPRIETARY_MODEL_NAME.match(name))
 
 
@@ -235,7 +244,8 @@ def _read_model_entry(entry: _ModelEntry) -> Model | None:
         context_size,
         supports_images,
         entry.max_completion_tokens,
-        supports_web_search=not is_self_hosted and _is_proprietary_model(entry.id),
+        supports_web_search=not is_self_hosted and is_proprietary_model(entry.id),
+        render_path="/tokenize" if entry.owned_by == "vllm" else "",
     )
 
 
@@ -256,6 +266,8 @@ async def _read_llama_cpp_model(
         name,
         properties.default_generation_settings.n_ctx or None,
         bool(properties.modalities and properties.modalities.vision),
+        ignores_namespace_tools=True,
+        render_path=f"{root}/apply-template",
     )
 
 

@@ -7,10 +7,10 @@ from ..apis import DIALECTS
 from ..errors import RequestError
 from ..fitting.learning.advice import format_check_command
 from ..fitting.learning.rejections import REJECTION_STATUSES
-from ..fitting.policy_search import Limitation
 from ..pipeline import ProcessedRequest
-from ..request import ParsedRequest, RewriteResult, parse_request
+from ..request import RewriteResult, parse_request
 from ..role_sequence import format_role_sequence
+from .diagnostics import RejectionReason, find_rejection_cause, list_missing_features
 from .logs import logger
 from .upstream import Upstream
 
@@ -18,16 +18,6 @@ _AUTHENTICATION_STATUSES = (401, 403)
 _MAX_MODEL_NAME_LENGTH = 100
 # Any other path may contain an id or a key.
 _LOGGABLE_PATH_PATTERN = re.compile(r"(/(v\d|[a-z_.-]{0,20})){1,5}")
-# The roles and block types that need each feature. Quotes inside a JSON string are
-# escaped, so a message's text cannot match.
-_PATTERN_BY_LIMITATION = {
-    Limitation.TOOL_RESULTS: re.compile(
-        rb'"(tool|tool_result|(function|custom_tool)_call_output)"\s*[,}]'
-    ),
-    Limitation.IMAGES: re.compile(
-        rb'"(image|image_url|input_image)"\s*[,}]|"images"\s*:\s*\[\s*"'
-    ),
-}
 
 
 class AccessLogger:
@@ -40,20 +30,20 @@ class AccessLogger:
     def __init__(self, upstream: Upstream, *, dry_run: bool) -> None:
         self._upstream = upstream
         self._dry_run = dry_run
-        self._logged_tool_types: set[str] = set()
 
     def log_response(
         self,
         status: int,
         processed: ProcessedRequest,
         *,
-        is_rejected: bool,
+        rejection: RejectionReason | None,
         record_path: str = "",
     ) -> None:
-        """Log the role sequences of `processed`, and advice if it was rejected.
+        """Log the changes to `processed`, and a cause and advice if it was rejected.
 
         Args:
-            is_rejected: `status` is an error, or the body or first event of a 200 is.
+            rejection: None unless `status` is an error, or the body or first event of
+                a 200 is.
             record_path: The file in which the request was saved, if any.
         """
         request = processed.request
@@ -62,12 +52,21 @@ class AccessLogger:
         policy = processed.resolution.policy
         roles_before = format_role_sequence(request)
         roles_after = roles_before
+        repair_names: tuple[str, ...] = ()
         if processed.result:
             roles_after = _format_rewritten_roles(processed.result)
+            repair_names = processed.result.report.repaired
 
+        is_rejected = rejection is not None
+        outcome = _describe_response(status, is_rejected=is_rejected)
+        cause = find_rejection_cause(rejection) if rejection else ""
+        if cause:
+            outcome += f" ({cause})"
+        changes = f"placement {policy.placement}"
+        if repair_names:
+            changes += f", repairs {', '.join(repair_names)}"
         sentences = [
-            f"{_describe_response(status, is_rejected=is_rejected)}: "
-            f"{model!a} on {api}, policy {policy}; {roles_before} -> {roles_after}"
+            f"{outcome}: {model!a} on {api}, {changes}; {roles_before} -> {roles_after}"
         ]
         if self._dry_run:
             sentences.append("Dry run: the original request was forwarded")
@@ -75,14 +74,17 @@ class AccessLogger:
             sentences.append(f"Saved as {record_path}")
         if is_rejected:
             sentences += self._list_advice(status, processed)
-        fields = {
+        fields: dict[str, object] = {
             "status": status,
             "model": model,
             "api": api,
             "policy": str(policy),
+            "repaired": repair_names,
             "roles_before": roles_before,
             "roles_after": roles_after,
         }
+        if cause:
+            fields["cause"] = cause
         level = logging.WARNING if is_rejected else logging.INFO
         logger.log(level, "%s", ". ".join(sentences), extra={"fields": fields})
 
@@ -98,23 +100,6 @@ class AccessLogger:
             extra={"fields": {"status": status}},
         )
 
-    def log_ignored_tools(self, request: ParsedRequest, server_name: str) -> None:
-        """Warn once about each type of non-function tool in `request`."""
-        # Reading `request.body` scans the body again, which the other APIs can skip.
-        if request.dialect.api != "responses":
-            return
-        converter = DIALECTS[request.dialect.api]
-        tool_types = converter.find_non_function_tool_types(request.body)
-        new_tool_types = tool_types - self._logged_tool_types
-        if new_tool_types:
-            self._logged_tool_types |= new_tool_types
-            logger.warning(
-                "A request has %s tools, which %s ignores: "
-                "the model can call only function tools",
-                " and ".join(sorted(new_tool_types)),
-                server_name,
-            )
-
     def _list_advice(self, status: int, processed: ProcessedRequest) -> list[str]:
         """List known causes of `status`. No unverified policy is ever suggested."""
         if status in _AUTHENTICATION_STATUSES:
@@ -124,11 +109,7 @@ class AccessLogger:
         request = processed.request
         api = request.dialect.api
         resolution = processed.resolution
-        missing_features = [
-            limitation
-            for limitation in resolution.limitations
-            if _PATTERN_BY_LIMITATION[limitation].search(request.data)
-        ]
+        missing_features = list_missing_features(processed)
         if missing_features:
             features = ", or ".join(missing_features)
             return [f"No policy lets this model render {features}"]

@@ -1,5 +1,6 @@
 """The configuration of a proxy."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from ..settings import Settings
@@ -21,6 +22,8 @@ class ProxyConfig:
         is_verbose: Log accepted requests as well as rejected ones.
         recorder: Saves the bodies of rejected requests.
         should_flatten_tools: Present the tools of each namespace as plain tools.
+        template_arguments: Added to the `chat_template_kwargs` of each request that
+            has none of them.
         upstream_api_key: Replaces the client's credentials. The empty string only
             removes them, and None forwards them.
         client_api_key: If set, a request without this key gets 401.
@@ -34,5 +37,6 @@ class ProxyConfig:
     log_format: LogFormat = LogFormat.TEXT
     recorder: Recorder | None = None
     should_flatten_tools: bool = False
+    template_arguments: Mapping[str, bool] = field(default_factory=dict)
     upstream_api_key: str | None = field(default=None, repr=False)
     client_api_key: str | None = field(default=None, repr=False)

@@ -7,10 +7,10 @@ from functools import lru_cache
 import aiohttp
 from aiohttp import hdrs, web
 
-from ..apis import Dialect
+from ..apis import DIALECTS, Dialect
 from ..body.headers import BODY_HEADERS
 from ..body.records import encode_json
-from ..body.values import DECODE_ERRORS, decode_object
+from ..body.values import DECODE_ERRORS, Fields, decode_fields, decode_object
 from ..errors import BodyParseError, BodyTooLargeError
 from ..fitting.backend import UNAVAILABLE_STATUSES, Backend
 from ..fitting.resolver import get_root_url
@@ -19,6 +19,7 @@ from ..request import parse_request
 from .access_log import AccessLogger
 from .client import create_probe_sender
 from .config import ProxyConfig
+from .diagnostics import Diagnostics, format_ignored_tools, parse_rejection
 from .flattening import CallRestorer, ToolName, flatten_tools
 from .headers import Headers
 from .logs import logger
@@ -40,6 +41,7 @@ class Forwarder:
         self._config = config
         self._settings = settings = config.settings
         self._metrics = metrics
+        self.diagnostics = Diagnostics()
         self._probe_sender = create_probe_sender(session, config.upstream)
         self._pipeline = Pipeline(
             settings,
@@ -109,10 +111,17 @@ class Forwarder:
             if processed.result:
                 self._metrics.count_rewrite(processed.result)
         self._count_response(request, dialect, response.status)
-        await self._report_response(processed, response.status)
+        await self._report_response(processed, response)
         if tool_names and response.status == 200:
             response.restorer = _create_restorer(response.source, tool_names)
         return response
+
+    async def prefetch_policy(self, model: str, api: str, headers: Headers) -> None:
+        """Probe `model` on `api`, as a request with the upstream `headers` would."""
+        _, probe_url = _get_urls(self._config.upstream, DIALECTS[api].endpoint, api)
+        backend = Backend(probe_url, self._probe_sender, headers.items())
+        policy_config = self._settings.get_policy_config(model, api)
+        await self._pipeline.resolver.resolve_policy(model, api, policy_config, backend)
 
     def invalidate_policies(
         self, request: web.BaseRequest, dialect: Dialect | None
@@ -132,20 +141,26 @@ class Forwarder:
         Returns:
             The body, and the original of each tool name that was flattened.
         """
-        if not (self._config.should_flatten_tools and dialect.api == "responses"):
+        config = self._config
+        should_flatten = config.should_flatten_tools and dialect.api == "responses"
+        if not (should_flatten or config.template_arguments):
             return body, {}
         max_size = self._settings.max_body_size
         try:
             request = parse_request(body, dialect, max_size, _get_encoding(headers))
             fields = decode_object(request.data)
-            tool_names = flatten_tools(fields)
+            tool_names = flatten_tools(fields) if should_flatten else {}
+            has_new_arguments = _add_template_arguments(
+                fields, config.template_arguments
+            )
         except (BodyParseError, *DECODE_ERRORS, RecursionError):
             return body, {}
-        if not tool_names:
+        if not (tool_names or has_new_arguments):
             return body, {}
         for name in BODY_HEADERS:
             headers.popall(name, None)
-        headers[hdrs.ACCEPT_ENCODING] = "identity"
+        if tool_names:
+            headers[hdrs.ACCEPT_ENCODING] = "identity"
         return encode_json(fields), tool_names
 
     def _count_response(
@@ -155,27 +170,51 @@ class Forwarder:
         if status in UNAVAILABLE_STATUSES:
             self.invalidate_policies(request, dialect)
 
-    async def _report_response(self, processed: ProcessedRequest, status: int) -> None:
-        """Log and record `processed`, if its response or the flags call for that."""
+    async def _report_response(
+        self, processed: ProcessedRequest, response: UpstreamResponse
+    ) -> None:
+        """Log and record `processed`, if `response` or the flags call for that."""
         request = processed.request
-        is_rejected = processed.is_rejected or status >= 400
-        if is_rejected and status == 200:
-            self._metrics.count_rejection_in_body()
+        status = response.status
         server = processed.resolution.server
         if server and server.supports_only_function_tools:
-            self._access_logger.log_ignored_tools(request, server.name)
+            new_tools = self.diagnostics.record_ignored_tools(request)
+            if new_tools:
+                logger.warning(
+                    "A request has tools that %s ignores: %s",
+                    server.name,
+                    format_ignored_tools(new_tools),
+                )
+
+        rejection = None
+        if processed.is_rejected or status >= 400:
+            if status == 200:
+                self._metrics.count_rejection_in_body()
+            encoding = response.source.headers.get(hdrs.CONTENT_ENCODING, "")
+            body = await response.read_error_body()
+            rejection = parse_rejection(status, body, encoding)
+            self.diagnostics.record_rejection(rejection)
 
         record_path = ""
         recorder = self._config.recorder
-        if is_rejected and recorder:
+        if rejection and recorder:
             record_path = await asyncio.to_thread(
                 recorder.save_request, request.data, request.dialect.api, status
             )
         is_dry_run_rewrite = self._settings.dry_run and processed.result is not None
-        if is_rejected or is_dry_run_rewrite or self._config.is_verbose:
+        if rejection or is_dry_run_rewrite or self._config.is_verbose:
             self._access_logger.log_response(
-                status, processed, is_rejected=is_rejected, record_path=record_path
+                status, processed, rejection=rejection, record_path=record_path
             )
+
+
+def _add_template_arguments(body: Fields, arguments: Mapping[str, bool]) -> bool:
+    """Add `arguments` to `body` unless it has any of them. Return whether it did."""
+    own_arguments = decode_fields(body.get("chat_template_kwargs"))
+    if not arguments or own_arguments.keys() & arguments.keys():
+        return False
+    body["chat_template_kwargs"] = {**arguments, **own_arguments}
+    return True
 
 
 def _get_encoding(headers: Headers) -> str:

@@ -11,7 +11,11 @@ from aiohttp import hdrs, web
 
 from ..body.headers import BODY_HEADERS
 from ..errors import RequestError
-from ..fitting.learning.rejections import FIRST_EVENT_TIMEOUT_SECONDS, detect_rejection
+from ..fitting.learning.rejections import (
+    FIRST_EVENT_TIMEOUT_SECONDS,
+    MAX_PREFIX_BYTES,
+    detect_rejection,
+)
 from .client import pause_tls_reading, send_verbatim_request
 from .flattening import CallRestorer
 from .headers import Headers, build_response_headers
@@ -85,7 +89,7 @@ class UpstreamResponse:
     """A response whose headers have arrived, and that the client has not seen.
 
     Attributes:
-        prefix: The start of the body, which `detect_rejection` has read from `source`.
+        prefix: The start of the body, which has been read from `source`.
         restorer: Converts the body on its way to the client, for `--flatten-tools`.
     """
 
@@ -115,6 +119,19 @@ class UpstreamResponse:
         if is_rejection:
             self._timeout.restart_timer(None)
         return bool(is_rejection)
+
+    async def read_error_body(self) -> bytes:
+        """Return the start of a rejection's body, without consuming it."""
+        if self.status == 200:
+            return self.prefix  # It has the error event, and the stream may continue.
+        content = self.source.content
+        # A failure is raised again when the body is relayed.
+        with suppress(TimeoutError, aiohttp.ClientError):
+            async with asyncio.timeout(FIRST_EVENT_TIMEOUT_SECONDS):
+                while len(self.prefix) < MAX_PREFIX_BYTES and not content.at_eof():
+                    self._timeout.restart_timer(Peer.UPSTREAM)
+                    self.prefix += await content.readany()
+        return self.prefix
 
     async def aclose(self) -> None:
         """Discard the response. `Relay.close` does that for any that is left open."""

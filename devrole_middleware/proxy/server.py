@@ -11,6 +11,7 @@ from contextlib import asynccontextmanager, suppress
 
 import aiohttp
 from aiohttp import hdrs, web
+from multidict import CIMultiDict, CIMultiDictProxy
 
 from ..apis import DIALECTS, Dialect
 from ..body.records import encode_json
@@ -18,7 +19,7 @@ from ..errors import ConfigError, RequestError
 from .client import open_client_session
 from .config import ProxyConfig
 from .forwarder import Forwarder
-from .headers import build_request_headers
+from .headers import Headers, build_request_headers
 from .logs import http_logger, logger
 from .metrics import Metrics, RequestCounts
 from .relay import Relay
@@ -41,6 +42,7 @@ class Proxy:
         self._session = session
         self._metrics = Metrics()
         self._forwarder = Forwarder(config, session, self._metrics)
+        self.diagnostics = self._forwarder.diagnostics
         self._relays: set[Relay] = set()
         self._is_shutting_down = False
 
@@ -50,6 +52,11 @@ class Proxy:
 
     def get_counts(self) -> RequestCounts:
         return self._metrics.get_counts()
+
+    async def prefetch_policy(self, model: str, api: str) -> None:
+        """Probe `model` on `api` now, so that its first request need not wait."""
+        headers = self._build_headers(CIMultiDictProxy(CIMultiDict()), api)
+        await self._forwarder.prefetch_policy(model, api, headers)
 
     def start_shutdown(self) -> None:
         """Close each connection after its response, and time out idle clients."""
@@ -112,20 +119,24 @@ class Proxy:
     async def _forward_request(
         self, relay: Relay, dialect: Dialect | None
     ) -> web.StreamResponse:
-        config = self._config
         request = relay.request
-        headers = build_request_headers(
-            request.headers,
-            via_header=config.validator.via_header,
-            api_key=config.upstream_api_key,
-            api=_get_api(dialect),
-        )
+        headers = self._build_headers(request.headers, _get_api(dialect))
         forwarder = self._forwarder
         if dialect and request.method == hdrs.METH_POST:
             response = await forwarder.forward_conversation(relay, headers, dialect)
             return await relay.send_response(response, reject_external_redirect=True)
         response = await forwarder.forward_unchanged(relay, headers)
         return await relay.send_response(response, reject_external_redirect=False)
+
+    def _build_headers(
+        self, client_headers: CIMultiDictProxy[str], api: str
+    ) -> Headers:
+        return build_request_headers(
+            client_headers,
+            via_header=self._config.validator.via_header,
+            api_key=self._config.upstream_api_key,
+            api=api,
+        )
 
     def _handle_failure(
         self, relay: Relay, dialect: Dialect | None, error: Exception

@@ -249,18 +249,6 @@ def parse_responses_body(role_sequence="U", **fields):
     return parse_request(data, DIALECTS["responses"]).body
 
 
-@pytest.mark.parametrize(
-    ("tool_types", "expected"),
-    [
-        (["function"], set()),
-        (["custom", "namespace", "a secret"], {"custom", "namespace", "hosted"}),
-    ],
-)
-def test_non_function_tools_get_fixed_labels(tool_types, expected):
-    body = parse_responses_body(tools=[{"type": each} for each in tool_types])
-    assert DIALECTS["responses"].find_non_function_tool_types(body) == expected
-
-
 def test_advice_names_each_known_cause():
     list_advice = DIALECTS["responses"].list_advice
     body = parse_responses_body("XU", previous_response_id="r")

@@ -24,8 +24,9 @@ class FakeUpstream:
     """A server with fixed JSON responses.
 
     Attributes:
-        routes: For each path with its query, a JSON value, an error status, or a
-            function that returns either. Other paths get 404.
+        routes: For each path with its query, a JSON value, an error status, a
+            tuple of both, or a function that returns one of those.
+            Other paths get 404.
         requests: The target, headers and JSON body of each request.
     """
 
@@ -42,8 +43,11 @@ class RequestHandler(BaseHTTPRequestHandler):
         result = upstream.routes.get(self.path, 404)
         if callable(result):
             result = result()
+        status = result if isinstance(result, int) else 200
+        if isinstance(result, tuple):
+            status, result = result
         body = json.dumps(result).encode()
-        self.send_response(result if isinstance(result, int) else 200)
+        self.send_response(status)
         self.send_header("content-length", str(len(body)))
         self.end_headers()
         self.wfile.write(body)

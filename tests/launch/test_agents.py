@@ -91,3 +91,39 @@ def test_image_input_follows_model(upstream, print_command, agent_name, modaliti
     variables = "".join(print_command(agent_name).environment.values())
 
     assert ('"image"' in variables) == ("image" in modalities)
+
+
+@pytest.mark.parametrize(
+    ("flags", "env", "expected"),
+    [
+        ([], {}, "auto:25"),
+        ([], {"ENABLE_TOOL_SEARCH": "true"}, None),
+        (["--context-size", "65535"], {}, None),
+        (["--model", "claude-opus-5", "--context-size", "200000"], {}, None),
+        (["--dry-run"], {}, None),
+    ],
+)
+def test_claude_preloads_tools(print_command, monkeypatch, flags, env, expected):
+    monkeypatch.delenv("ENABLE_TOOL_SEARCH", raising=False)
+
+    command = print_command("claude", *flags, env=env)
+
+    assert command.environment.get("ENABLE_TOOL_SEARCH") == expected
+    assert "ENABLE_TOOL_SEARCH" not in repr(command.arguments)
+
+
+def test_codex_warning_names_ignored_tools(upstream, print_command, tmp_path):
+    config = "[mcp_servers.tickets]\n[mcp_servers.unused]\nenabled = false\n"
+    (tmp_path / "config.toml").write_text(config)
+    env = {"CODEX_HOME": str(tmp_path)}
+    assert "--flatten-tools" not in print_command("codex", env=env).stderr
+
+    upstream.routes["/v1/models"] = {"data": [{"id": "local", "owned_by": "llamacpp"}]}
+    properties = {"default_generation_settings": {"n_ctx": 65536}}
+    upstream.routes["/props?model=local"] = properties
+
+    stderr = print_command("codex", env=env).stderr
+    assert "ignores: MCP server `tickets`, subagents, " in stderr
+    assert "pass --flatten-tools" in stderr
+    assert "ignores" not in print_command("codex", "--flatten-tools", env=env).stderr
+    assert "ignores" not in print_command("claude", env=env).stderr

@@ -17,6 +17,7 @@ import psutil
 import pytest
 
 from ..support.agents import AGENT_NAMES
+from ..support.conversations import build_request
 from ..support.processes import CLI_COMMAND, find_free_port, run_cli, wait_until
 
 # Sends one request with the proxy's key and one without, and prints what it saw.
@@ -35,6 +36,18 @@ for key in (os.environ["ANTHROPIC_AUTH_TOKEN"], "wrong"):
 settings_mode = os.stat(sys.argv[2]).st_mode & 0o777
 print(json.dumps([port, statuses, settings_mode, sys.stdin.read(), sys.argv[3:]]))
 sys.exit(7)
+"""
+# Posts each of its arguments as a chat request.
+POSTING_AGENT = """
+import http.client, json, os, sys
+
+config = json.loads(os.environ["OPENCODE_CONFIG_CONTENT"])
+address = config["provider"]["devrole"]["options"]["baseURL"].split("/")[2]
+headers = {"authorization": f"Bearer {os.environ['DEVROLE_PROXY_KEY']}"}
+for body in sys.argv[1:]:
+    connection = http.client.HTTPConnection(address)
+    connection.request("POST", "/v1/chat/completions", body, headers)
+    connection.getresponse().read()
 """
 # Appends the name of each signal to a file, and exits on SIGUSR1.
 SIGNAL_AGENT = """
@@ -138,6 +151,88 @@ def test_dry_run_forwards_original_request(upstream, install_agent):
     _, _, body = upstream.requests[-1]
     assert body["messages"][2] == {"role": "developer", "content": "Late."}
     assert "Dry run: every request is forwarded unchanged" in result.stderr
+
+
+def test_summary_has_most_frequent_rejection(upstream, install_agent):
+    install_agent("opencode", POSTING_AGENT)
+    messages = ["Too long: 10.", "Another.", "Too long: 20\x1b\nupstream-key."]
+    messages.insert(0, messages[-1].replace("20", "5"))
+    upstream.routes["/v1/chat/completions"] = lambda: (
+        400,
+        {"error": {"message": messages.pop(0)}},
+    )
+    body = json.dumps(build_request("U"))
+
+    result = subprocess.run(
+        build_command(upstream, "opencode", "--no-fit", "--", *[body] * 4),
+        env=os.environ | {"DEVROLE_API_KEY": "upstream-key"},
+        capture_output=True,
+        text=True,
+    )
+
+    assert result.stderr.splitlines()[-2] == (
+        "devrole: Most frequent rejection (2 of 4): "
+        "HTTP 400: Too long: 20\\u001b (key)."
+    )
+
+
+def test_upstream_is_probed_before_first_request(upstream, install_agent):
+    install_agent("opencode", "import sys; sys.stdin.read()")
+
+    with subprocess.Popen(
+        build_command(upstream, "opencode"),
+        env=os.environ | {"DEVROLE_API_KEY": "upstream-key"},
+        stdin=subprocess.PIPE,
+    ):
+        [headers, *_] = wait_until(
+            lambda: [
+                headers for path, headers, _ in upstream.requests if path == "/props"
+            ]
+        )
+
+    assert headers["authorization"] == "Bearer upstream-key"
+
+
+@pytest.mark.parametrize(
+    ("flags", "has_switch", "is_added"),
+    [
+        ([], True, True),
+        ([], False, False),
+        (["--context-size", "65535"], True, False),
+        (["--context-size", "65535", "--preserve-reasoning"], True, True),
+        (["--no-preserve-reasoning"], True, False),
+        (["--dry-run"], True, False),
+    ],
+)
+def test_reasoning_switch(upstream, install_agent, flags, has_switch, is_added):
+    def count_tokens():
+        arguments = upstream.requests[-1][2].get("chat_template_kwargs", {})
+        return {"count": 20 if has_switch and "preserve_thinking" in arguments else 10}
+
+    install_agent("opencode", POSTING_AGENT)
+    upstream.routes["/v1/models"]["data"][0]["owned_by"] = "vllm"
+    upstream.routes["/tokenize"] = count_tokens
+    upstream.routes["/v1/chat/completions"] = {"choices": []}
+    own_arguments = [{"enable_thinking": True}, {"preserve_thinking": False}]
+    bodies = [
+        json.dumps(build_request("U", chat_template_kwargs=arguments))
+        for arguments in own_arguments
+    ]
+
+    subprocess.run(
+        build_command(upstream, "opencode", *flags, "--", *bodies),
+        capture_output=True,
+        check=True,
+    )
+
+    first_arguments, second_arguments = [
+        body["chat_template_kwargs"]
+        for path, _, body in upstream.requests
+        if path == "/v1/chat/completions"
+    ]
+    assert first_arguments["enable_thinking"]
+    assert first_arguments.get("preserve_thinking", False) == is_added
+    assert second_arguments == own_arguments[1]
 
 
 def test_printed_command_keeps_dry_run(upstream):

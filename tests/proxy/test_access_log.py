@@ -1,5 +1,7 @@
 """The log lines about requests."""
 
+import asyncio
+import gzip
 import shlex
 
 import pytest
@@ -40,7 +42,7 @@ async def test_rejection_logs_roles_and_check_command(start_servers, get_log_lin
     proxy, upstream = await start_servers(send_status)
     api_flag = "" if api == "chat" else f" --api {api}"
     assert await get_log_line(proxy, build_request("DDUUCT", api), api=api) == (
-        f"Rejected with 400: 'm' on {api}, policy hoist; D D U U C T -> S U U C T. "
+        f"Rejected with 400: 'm' on {api}, placement hoist; D D U U C T -> S U U C T. "
         f"To test the backend, run: devrole check {upstream.url} --model m{api_flag}"
     )
 
@@ -58,15 +60,17 @@ async def test_rewritten_body_over_limit_keeps_upstream_status(
 
     monkeypatch.setattr(access_log, "parse_request", reject_body)
     proxy, _ = await start_servers(send_status)
-    line = await get_log_line(proxy, build_request("UDU"), status=429)
-    assert line == "Rejected with 429: 'm' on chat, policy hoist; U D U -> unknown"
+    line = await get_log_line(proxy, build_request("UDU"), status=418)
+    assert line == "Rejected with 418: 'm' on chat, placement hoist; U D U -> unknown"
 
 
 async def test_long_role_sequence_is_abbreviated(start_servers, get_log_line):
     proxy, _ = await start_servers(send_status)
-    line = await get_log_line(proxy, build_request("UA" * 50), status=429)
+    line = await get_log_line(proxy, build_request("UA" * 50), status=418)
     roles = "U A U A U A (84 more) U A U A U A U A U A"
-    assert line == f"Rejected with 429: 'm' on chat, policy hoist; {roles} -> {roles}"
+    assert (
+        line == f"Rejected with 418: 'm' on chat, placement hoist; {roles} -> {roles}"
+    )
 
 
 async def test_model_name_is_escaped(start_servers, get_log_line):
@@ -89,6 +93,46 @@ async def test_rejection_names_known_cause(start_servers, get_log_line):
     assert "Codex's config.toml" in line
 
 
+@pytest.mark.parametrize("is_compressed", [False, True])
+@pytest.mark.parametrize(
+    ("message", "cause"),
+    [
+        (
+            "exceeds the available context size",
+            " (the prompt exceeds the context size)",
+        ),
+        ("Jinja Exception: Unexpected item", " (the chat template failed)"),
+        ("Invalid value", ""),
+    ],
+)
+async def test_line_starts_with_status_and_cause(
+    start_servers, get_log_line, message, cause, is_compressed
+):
+    async def send_error(request):
+        body = encode_json({"error": {"message": f"{message}: SECRET"}})
+        response = web.StreamResponse(status=400)
+        if is_compressed:
+            body = gzip.compress(body)
+            response.headers["Content-Encoding"] = "gzip"
+        await response.prepare(request)
+        await asyncio.sleep(0.01)  # The body follows the headers.
+        await response.write(body)
+        return response
+
+    proxy, _ = await start_servers(send_error)
+    line = await get_log_line(proxy, build_request("U"))
+    assert line.startswith(f"Rejected with 400{cause}: 'm' on chat")
+
+
+async def test_only_applied_repairs_are_listed(start_servers, get_log_line):
+    flags = ["--repair", "user-first", "--repair", "empty-turns"]
+    proxy, _ = await start_servers(send_status, *flags)
+    assert "hoist; U -> U" in await get_log_line(proxy, build_request("U"))
+    assert "hoist, repairs user-first; " in await get_log_line(
+        proxy, build_request("AU")
+    )
+
+
 async def test_401_suggests_api_key(start_servers, get_log_line):
     proxy, _ = await start_servers(send_status)
     line = await get_log_line(proxy, build_request("U"), status=401)
@@ -103,7 +147,7 @@ async def test_accepted_request_is_not_logged(start_servers, get_log_line):
 async def test_verbose_logs_accepted_request(start_servers, get_log_line):
     proxy, _ = await start_servers(send_status, "--verbose")
     line = await get_log_line(proxy, build_request("DU"), status=200)
-    assert line == "Accepted with 200: 'm' on chat, policy hoist; D U -> S U"
+    assert line == "Accepted with 200: 'm' on chat, placement hoist; D U -> S U"
 
 
 @pytest.mark.parametrize(

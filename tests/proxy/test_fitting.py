@@ -129,4 +129,27 @@ async def test_ignored_tool_type_is_logged_once(start_llama_server, caplog):
     body = encode_json(build_request("U", "responses", tools=[{"type": "web_search"}]))
     for _ in range(2):
         await proxy.post_body(body, PATHS["responses"])
-    assert caplog.text.count("web_search tools, which llama.cpp ignores") == 1
+    assert caplog.text.count("tools that llama.cpp ignores: web search\n") == 1
+
+
+@pytest.mark.parametrize("is_flattened", [False, True])
+async def test_ignored_tools_have_user_labels(start_llama_server, caplog, is_flattened):
+    flags = ["--flatten-tools"] if is_flattened else []
+    proxy, _, _ = await start_llama_server("qwen3", *flags)
+    members = [{"type": "function", "name": "run"}]
+    tools = [
+        {"type": "namespace", "name": name, "tools": members}
+        for name in ("mcp__tickets", "multi_agent_v1", "a\nb")
+    ]
+    tools.append({"type": "custom", "name": "apply_patch"})
+
+    body = encode_json(build_request("U", "responses", tools=tools))
+    await proxy.post_body(body, PATHS["responses"])
+
+    expected = "custom tool `apply_patch`"
+    if not is_flattened:
+        expected = (
+            f"MCP server `tickets`, subagents, the `a\\nb` tools, {expected}. "
+            "To use MCP servers and subagents, pass --flatten-tools"
+        )
+    assert f"A request has tools that llama.cpp ignores: {expected}" in caplog.messages

@@ -147,7 +147,7 @@ async def test_malformed_request_gives_400_and_no_log_line():
 
 async def test_json_log_has_one_object_per_line(session):
     async def reject_request(request):
-        return web.Response(status=429)
+        return web.Response(status=418)
 
     async with run_upstream(reject_request) as upstream:
         flags = ["--log-format", "json", "--workers", 2, "--no-fit"]
@@ -158,11 +158,14 @@ async def test_json_log_has_one_object_per_line(session):
     assert [entry for entry in entries if entry["level"] != "INFO"] == [
         {
             "level": "WARNING",
-            "message": "Rejected with 429: 'm' on chat, policy hoist; U D U -> S U U",
-            "status": 429,
+            "message": (
+                "Rejected with 418: 'm' on chat, placement hoist; U D U -> S U U"
+            ),
+            "status": 418,
             "model": "m",
             "api": "chat",
             "policy": "hoist",
+            "repaired": [],
             "roles_before": "U D U",
             "roles_after": "S U U",
         }

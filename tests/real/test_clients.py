@@ -113,7 +113,7 @@ def test_codex_changes_sandbox_and_compacts(template_name, placement, user):
             for exchange in server.exchanges[4:]
         )
         assert_in_order(server.prompts[-1], system_text, "Third task.")
-        assert proxy.log.count("tools, which llama.cpp ignores") == 1
+        assert proxy.log.count("tools that llama.cpp ignores") == 1
 
 
 @parametrize_backend

@@ -75,3 +75,14 @@ def test_codex_calls_flattened_subagent_tool(server, launch_codex):
         prompt for prompt in server.prompts if "First task." not in prompt
     ]
     assert "Subtask." in subagent_prompts[0]
+
+
+def test_ignored_tools_are_named_on_terminal(server, launch_codex):
+    result = launch_codex()
+
+    assert "get_ticket" not in server.prompts[0]
+    lines = [line for line in result.stderr.splitlines() if "--flatten-tools" in line]
+    assert [line.split()[1] for line in lines] == ["Warning:", "The"]
+    for line in lines:
+        assert "MCP server `tickets`" in line
+        assert "subagents" in line

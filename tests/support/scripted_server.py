@@ -258,12 +258,15 @@ def run_scripted_server(renderer, script=(), *, is_opaque=False):
 
 
 @contextmanager
-def run_scripted_llama_server(template_name, script=(), *, is_opaque=False):
+def run_scripted_llama_server(
+    template_name, script=(), *, is_opaque=False, build="llama", server_flags=()
+):
     """Yield a ScriptedServer in front of llama-server, whose model is `local`."""
     flags = ["--alias", "local", "--verbose", "--no-warmup", "-t", "1", "-c", "256"]
     # The smallest -c is 256, but a slot's context is capped at the model's.
     flags += ["--override-kv", "llama.context_length=int:2"]
-    with run_llama_server(TEMPLATES / f"{template_name}.jinja", *flags) as llama_server:
+    template = TEMPLATES / f"{template_name}.jinja"
+    with run_llama_server(template, *flags, *server_flags, build=build) as llama_server:
         renderer = LlamaRenderer(llama_server)
         with (
             renderer.client,
