@@ -13,10 +13,15 @@ from .errors import BodyParseError, RequestError
 from .fitting.backend import Backend
 from .fitting.credentials import get_load_options
 from .fitting.policy_config import PolicyConfig
-from .fitting.resolution import Resolution
-from .fitting.resolver import MAX_MODEL_NAME_LENGTH, PolicyResolver, log_info
+from .fitting.resolution import PolicySource, Resolution
+from .fitting.resolver import (
+    MAX_MODEL_NAME_LENGTH,
+    PolicyResolver,
+    log_info,
+    log_warning,
+)
 from .policy import Placement, Policy, as_policy
-from .report import Report
+from .report import Report, set_policy_source
 from .request import ParsedRequest, RewriteResult, parse_request, rewrite_request
 from .settings import Settings, build_final_config
 
@@ -63,6 +68,8 @@ class Pipeline:
 
     Args:
         log: Called with one line for each new choice of policy, and for each search.
+        warn: Called for a failed probe and for each result of a dry run. The default
+            is `log` if that is given.
         log_dry_runs: False if the caller logs each request of a dry run itself.
         on_learning_event: Called for each `LearningEvent`.
         clock: Returns monotonic seconds.
@@ -77,13 +84,17 @@ class Pipeline:
         settings: Settings,
         *,
         log: Callable[[str], object] | None = None,
+        warn: Callable[[str], object] | None = None,
         log_dry_runs: bool = True,
         on_learning_event: Callable[[LearningEvent], object] | None = None,
         clock: Callable[[], float] = monotonic,
     ) -> None:
         self.settings = settings
-        self.resolver = PolicyResolver(fit=settings.fit, log=log, clock=clock)
+        self.resolver = PolicyResolver(
+            fit=settings.fit, log=log, warn=warn, clock=clock
+        )
         self._log = log or log_info
+        self._warn = warn or log or log_warning
         self._on_learning_event = on_learning_event
         self.report_hook = settings.on_rewrite
         if settings.dry_run and log_dry_runs:
@@ -161,6 +172,8 @@ class Pipeline:
             config = self.settings.get_policy_config(model, api)
         else:
             config = build_final_config(as_policy(policy), "set for this request")
+        if backend and backend.model:
+            model = backend.model
         return await self.resolver.resolve_policy(
             model, api, config, backend, load_options=load_options
         )
@@ -192,7 +205,7 @@ class Pipeline:
     def should_reject(self, error: RequestError) -> bool:
         """Return whether the client gets `error`. In a dry run, log it instead."""
         if self.settings.dry_run:
-            self._log(
+            self._warn(
                 f"Dry run: would reject a request with {error.status} {error.code}"
             )
         return not self.settings.dry_run
@@ -231,7 +244,11 @@ class Pipeline:
                 retry = await handler.select_retry()
                 if retry is None:
                     break
-                resolution = replace(processed.resolution, policy=retry.policy)
+                resolution = replace(
+                    processed.resolution,
+                    policy=retry.policy,
+                    source=PolicySource.LEARNED,
+                )
                 retried = await self.rewrite_request(
                     request, resolution, backend, get_load_options(request)
                 )
@@ -280,13 +297,15 @@ class Pipeline:
         backend: Backend | None,
     ) -> ProcessedRequest:
         """Report `result` to the hook, and select the body to forward."""
-        if result and self.report_hook:
-            call_rewrite_hook(self.report_hook, result)
+        if result:
+            set_policy_source(result.report, resolution.source)
+            if self.report_hook:
+                call_rewrite_hook(self.report_hook, result)
         body = result.body if result and not self.settings.dry_run else None
         return ProcessedRequest(body, request, result, resolution, backend)
 
     def _report_dry_run(self, report: Report) -> None:
-        log_info(
+        self._warn(
             f"Dry run: would rewrite a {report.api} request for "
             f"{report.model[:200]!a} under {report.placement}: folded={report.folded} "
             f"hoisted={report.hoisted} noted={report.noted} renamed={report.renamed} "

@@ -2,6 +2,7 @@
 
 from collections.abc import Set
 from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
 from os import PathLike
 from typing import Literal, get_args
 
@@ -117,6 +118,10 @@ class Policy:
 
     def __str__(self) -> str:
         """List the placement and each requirement: `hoist, alternate, empty-turns`."""
+        return self._description
+
+    @cached_property
+    def _description(self) -> str:  # Every report has it.
         requirements = {
             "no system role": not self.system_role,
             "alternate": self.alternate,

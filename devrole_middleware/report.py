@@ -28,6 +28,9 @@ class Report:
         seconds: The time taken to decompress, scan and write the body.
         repaired: The repairs that changed something; also `alternate` and
             `half-surrogates`.
+        policy: The policy that was applied, as `str(Policy)` describes it.
+        policy_source: operator, learned, render_endpoint, model_name, url or default.
+            Empty for `rewrite()`, whose caller chooses the policy.
     """
 
     api: str
@@ -42,6 +45,13 @@ class Report:
     moves: tuple[Move, ...]
     seconds: float
     repaired: tuple[str, ...] = ()
+    policy: str = ""
+    policy_source: str = ""
+
+
+def set_policy_source(report: Report, source: str) -> None:
+    """Complete a new `report` before anyone reads it. A copy would be much slower."""
+    report.__dict__["policy_source"] = str(source)
 
 
 class ChangeLog:
@@ -56,7 +66,7 @@ class ChangeLog:
         self.merged_count = 0
 
     def build_report(
-        self, api: str, model: str, placement: str, seconds: float
+        self, api: str, model: str, placement: str, policy: str, seconds: float
     ) -> Report:
         names = self.repair_names
         fields: dict[str, Any] = {
@@ -72,6 +82,8 @@ class ChangeLog:
             "moves": tuple(self.moves),
             "seconds": seconds,
             "repaired": tuple(dict.fromkeys(names)) if names else (),
+            "policy": policy,
+            "policy_source": "",
         }
         for _, action, _, _ in self.moves:
             if action != "removed":

@@ -202,7 +202,9 @@ def rewrite_request(
     else:
         new_body = _build_mapping(request, body)
     seconds = request.seconds + perf_counter() - start_time
-    report = changes.build_report(dialect.api, request.model, policy.placement, seconds)
+    report = changes.build_report(
+        dialect.api, request.model, policy.placement, str(policy), seconds
+    )
     return RewriteResult(new_body, request, policy, report)
 
 

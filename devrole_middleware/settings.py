@@ -26,7 +26,8 @@ class Options(TypedDict, total=False):
         models: Globs on the body's `model`, each with a placement name, a `Policy` or
             a table of policy keys. The first match overrides `policy`.
         upstream: The URL of the backend that a gateway forwards to, or model globs
-            with a URL each. It is probed to find each model's policy.
+            with a URL each. It is probed to find each model's policy. If the gateway
+            renames a model, its entry is `{"url": URL, "model": BACKEND_NAME}`.
         upstream_api_key: The key for those probes, or a key for each of those globs.
         fit: False to send no probe and infer nothing from a model's name.
         dry_run: True to report each rewrite but forward the original request.
@@ -38,7 +39,7 @@ class Options(TypedDict, total=False):
     policy: Policy | Placement | Callable[[str, str], Policy] | None
     template: str | PathLike[str] | None
     models: Mapping[str, Policy | Placement | Mapping[str, object]] | None
-    upstream: str | Mapping[str, str] | None
+    upstream: str | Mapping[str, str | Mapping[str, str]] | None
     upstream_api_key: str | Mapping[str, str] | None
     fit: bool | None
     dry_run: bool | None
@@ -61,7 +62,7 @@ class Settings:
 
     policy: PolicyConfig | Callable[[str, str], Policy]
     models: tuple[ModelPolicy, ...]
-    upstream: str | Mapping[str, str] | None = field(repr=False)
+    upstream: str | Mapping[str, str | Mapping[str, str]] | None = field(repr=False)
     upstream_api_key: str | Mapping[str, str] | None = field(repr=False)
     fit: bool
     dry_run: bool

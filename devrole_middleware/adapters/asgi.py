@@ -138,7 +138,7 @@ class DevRoleMiddleware:
 
         # vLLM prints only the records of its own loggers.
         logger = logging.getLogger(f"{server_name}.devrole_middleware")
-        self._pipeline = Pipeline(self._settings, log=logger.info)
+        self._pipeline = Pipeline(self._settings, log=logger.info, warn=logger.warning)
         self._probe_client = InProcessProbeClient(self.app)
         for line in self._settings.describe_final_policies():
             logger.info(line)

@@ -1,6 +1,7 @@
 """Maps a model to the backend that a gateway names with the `upstream` option."""
 
 from collections.abc import Callable, Mapping
+from copy import replace
 
 from ..fitting.backend import Backend, Sender
 from ..fitting.http_client import create_upstream_backend, import_http_library
@@ -21,11 +22,16 @@ def create_backend_selector(
         import_http_library()  # a missing extra must stop start-up
     upstream = settings.upstream or {}
     api_keys = settings.upstream_api_key
-    url_by_glob = upstream if isinstance(upstream, Mapping) else {"*": upstream}
+    entry_by_glob = upstream if isinstance(upstream, Mapping) else {"*": upstream}
     backends = []
-    for glob, url in url_by_glob.items():
+    for glob, entry in entry_by_glob.items():
+        fields = {"url": entry} if isinstance(entry, str) else entry
         api_key = api_keys.get(glob) if isinstance(api_keys, Mapping) else api_keys
-        backend = create_upstream_backend(url, api_key, sender)
+        backend = replace(
+            create_upstream_backend(fields["url"], api_key, sender),
+            model=fields.get("model", ""),
+            expects_render_endpoint=True,
+        )
         backends.append((compile_glob(glob), backend))
 
     def select_backend(model: str) -> Backend | None:

@@ -206,6 +206,16 @@ def _is_string_or_string_table(value: object) -> bool:
     return isinstance(value, str) or _is_table(value, str)
 
 
+def _is_upstream(value: object) -> bool:
+    if not isinstance(value, Mapping):
+        return isinstance(value, str)
+    for glob, entry in value.items():
+        has_fields = _is_table(entry, str) and entry.keys() - {"model"} == {"url"}
+        if not (isinstance(glob, str) and (isinstance(entry, str) or has_fields)):
+            return False
+    return True
+
+
 def _is_byte_size(value: object) -> bool:
     if isinstance(value, bool) or not isinstance(value, int):
         return False
@@ -239,8 +249,9 @@ _DECLARATIONS = (
         metavar="URL",
         commands=("serve", "launch"),
         is_unique=True,
-        is_valid=_is_string_or_string_table,
-        requirement="a URL, or a table of model globs and URLs",
+        is_valid=_is_upstream,
+        requirement="a URL, or a table of model globs and URLs, in which an entry may "
+        "be a table of url and model",
         is_secret=True,
     ),
     Option(

@@ -12,6 +12,7 @@ from ..body.values import DECODE_ERRORS, decode_string, get_json_type
 from ..errors import BodyParseError, RequestError
 from ..pipeline import Pipeline, call_rewrite_hook
 from ..policy import Policy
+from ..report import set_policy_source
 from ..settings import Settings
 from .detection import CHAT
 from .errors import InvalidRowError
@@ -82,7 +83,9 @@ class LineRewriter:
             and "placement" not in resolution.policy_config.explicit_fields
         ):
             policy = _remove_hoisting(policy)
-        return self._rewrite_row(row, policy, is_training_row=is_training_row)
+        return self._rewrite_row(
+            row, policy, resolution.source, is_training_row=is_training_row
+        )
 
     def _rewrite_batch_line(self, envelope: Row, envelope_field: str) -> bytes | None:
         dialect = self._dialect
@@ -101,11 +104,12 @@ class LineRewriter:
         model = row.request.model
         is_claude = envelope_field == "params" and model.startswith("claude")
         backend_url = _ANTHROPIC_URL if is_claude else ""
-        policy = self._pipeline.resolve_offline(
+        resolution = self._pipeline.resolve_offline(
             model, row.request.dialect.api, backend_url
-        ).policy
+        )
+        policy = resolution.policy
         row.column_row = None  # a batch request's other fields are not conversations
-        body = self._rewrite_row(row, policy, is_training_row=False)
+        body = self._rewrite_row(row, policy, resolution.source, is_training_row=False)
         if body:
             return encode_json(envelope.fields | {envelope_field: Raw(body)})
         if envelope.request.had_lone_surrogates and policy.placement != "off":
@@ -113,11 +117,12 @@ class LineRewriter:
         return None
 
     def _rewrite_row(
-        self, row: Row, policy: Policy, *, is_training_row: bool
+        self, row: Row, policy: Policy, policy_source: str, *, is_training_row: bool
     ) -> bytes | None:
         body, results = rewrite_row(row, policy, is_training_row=is_training_row)
         if self._pipeline.report_hook:
             for result in results:
+                set_policy_source(result.report, policy_source)
                 call_rewrite_hook(self._pipeline.report_hook, result)
         return body  # type: ignore[no-any-return]
 

@@ -159,6 +159,9 @@ class Backend(Struct, frozen=True):
         timeout_seconds: The longest that the request waits for a search, which then
             continues in the background. None for no limit.
         endpoint_url: The URL of the request itself, if `url` is not that.
+        model: The backend's name for the model, if the request has another.
+        expects_render_endpoint: The operator has named this backend only to have it
+            probed, so the lack of a render endpoint is a failure.
         scope: Replaces the scope that `headers` and `query` give.
     """
 
@@ -168,6 +171,8 @@ class Backend(Struct, frozen=True):
     query: str = ""
     timeout_seconds: float | None = None
     endpoint_url: str = ""
+    model: str = ""
+    expects_render_endpoint: bool = False
     scope: ClientScope | None = None
 
 

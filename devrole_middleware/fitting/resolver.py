@@ -77,6 +77,8 @@ class PolicyResolver:
     Args:
         fit: False to use only the configuration and the URL.
         log: Called with one line for each new choice. The default logs at INFO.
+        warn: Called once for each cause of a failed probe. The default is `log` if
+            that is given, and otherwise logs at WARNING.
         clock: Returns monotonic seconds.
     """
 
@@ -85,11 +87,13 @@ class PolicyResolver:
         *,
         fit: bool = True,
         log: Callable[[str], object] | None = None,
+        warn: Callable[[str], object] | None = None,
         clock: Callable[[], float] = monotonic,
     ) -> None:
         self.store = Store(clock)
         self._fit = fit
         self._log = log or log_info
+        self._warn = warn or log or log_warning
         # Both are pure functions of their arguments, so nothing invalidates them.
         memoize = lru_cache(_MAX_MEMOIZED_COUNT)
         self._get_profile_key = memoize(self._build_profile_key)
@@ -221,7 +225,7 @@ class PolicyResolver:
                 return
             if sender is None or sender.get_task_scope() is None:
                 return
-            run_probe = partial(self._probe_model, sender, key, credentials)
+            run_probe = partial(self._probe_model, sender, key, credentials, backend)
             task = self._probes.start_task(sender, task_key, run_probe)
             if self.store.get_value(Topic.PROFILE, key):
                 return
@@ -248,7 +252,11 @@ class PolicyResolver:
         return credentials.remove_optional_headers() if failed_probe else credentials
 
     async def _probe_model(
-        self, sender: Sender, key: _ProfileKey, client_credentials: ProbeCredentials
+        self,
+        sender: Sender,
+        key: _ProfileKey,
+        client_credentials: ProbeCredentials,
+        backend: Backend,
     ) -> int:
         """Probe, store the outcome, and return the hash of `client_credentials`."""
         # These import the policy search and every server's module.
@@ -272,7 +280,24 @@ class PolicyResolver:
                 self._store_profile(key, credentials, outcome)
             else:
                 self._store_failure(key, credentials, outcome)
+                if previous_entry is None:
+                    self._warn_about_failure(key.model_key, outcome, backend)
         return hash(client_credentials)
+
+    def _warn_about_failure(
+        self, key: ModelKey, failure: ProbeFailure, backend: Backend
+    ) -> None:
+        """Warn about the first `failure` with its cause, whatever the model."""
+        has_no_endpoint = failure.kind is FailureKind.NO_ENDPOINT
+        if has_no_endpoint and not backend.expects_render_endpoint:
+            return
+        warning_key = key.upstream, failure.reason
+        if not self.store.get_entry(Topic.WARNING, warning_key):
+            self.store.set_value(Topic.WARNING, warning_key, True)
+            self._warn(
+                f"Probing {describe_model(key)} failed: {failure.reason}. The policy "
+                "is a guess until a probe succeeds, so the template may drop text"
+            )
 
     def _store_profile(
         self, key: _ProfileKey, credentials: ProbeCredentials, profile: ModelProfile
@@ -333,3 +358,10 @@ def log_info(line: str) -> None:
     import logging  # a tenth of the package's import time
 
     logging.getLogger("devrole_middleware").info("%s", line)
+
+
+def log_warning(line: str) -> None:
+    """Log `line` at WARNING, which Python prints even if logging is not configured."""
+    import logging
+
+    logging.getLogger("devrole_middleware").warning("%s", line)

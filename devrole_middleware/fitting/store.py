@@ -13,6 +13,7 @@ because a stale profile is better than none, and the next backoff doubles the la
     SEARCH_COST      upstream and credential        the times of synthetic requests
     ACCEPTED         model, and maybe a structure   the backend has accepted it
     LOG_LINE         model and source               the last line that was logged
+    WARNING          upstream and cause             a failed probe has been logged
 
 Keys contain hashes of credentials, never the credentials.
 """
@@ -40,6 +41,7 @@ class Topic(StrEnum):
     SEARCH_COST = auto()
     ACCEPTED = auto()
     LOG_LINE = auto()
+    WARNING = auto()
 
 
 class Backoff(NamedTuple):

@@ -46,6 +46,7 @@ class Forwarder:
         self._pipeline = Pipeline(
             settings,
             log=logger.info,
+            warn=logger.warning,
             log_dry_runs=False,
             on_learning_event=metrics.count_learning_event,
         )
@@ -120,8 +121,7 @@ class Forwarder:
         """Probe `model` on `api`, as a request with the upstream `headers` would."""
         _, probe_url = _get_urls(self._config.upstream, DIALECTS[api].endpoint, api)
         backend = Backend(probe_url, self._probe_sender, headers.items())
-        policy_config = self._settings.get_policy_config(model, api)
-        await self._pipeline.resolver.resolve_policy(model, api, policy_config, backend)
+        await self._pipeline.resolve_policy(model, api, backend, None)
 
     def invalidate_policies(
         self, request: web.BaseRequest, dialect: Dialect | None

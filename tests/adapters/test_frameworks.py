@@ -5,6 +5,7 @@ import sys
 
 import pytest
 from starlette.applications import Starlette
+from starlette.testclient import TestClient
 
 from devrole_middleware import ConfigError, DevRoleMiddleware
 
@@ -57,3 +58,17 @@ def test_django_middleware_setting_raises_with_advice():
         *["DevRoleMiddleware(get_asgi_application())"] * 2,
         *["DevRoleWSGIMiddleware(get_wsgi_application())"] * 2,
     ]
+
+
+def test_error_in_mounted_application_is_raised_by_request():
+    sub_app = Starlette()
+    sub_app.add_middleware(DevRoleMiddleware, policy="inlnie")
+    app = Starlette()
+    app.mount("/llm", sub_app)
+    with TestClient(app) as client, pytest.raises(ConfigError, match="inlnie"):
+        client.post("/llm/v1/chat/completions")
+
+
+def test_error_in_wrapped_mount_is_raised_at_once():
+    with pytest.raises(ConfigError, match="inlnie"):
+        Starlette().mount("/llm", DevRoleMiddleware(Starlette(), policy="inlnie"))

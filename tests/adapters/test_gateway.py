@@ -3,20 +3,25 @@
 import copy
 import dataclasses
 import gzip
+import json
 import logging
 import pickle
 
+import httpx
 import msgspec
 import orjson
 import pytest
+from aiohttp import web
 from fastapi.encoders import jsonable_encoder
+from starlette.responses import PlainTextResponse
 
-from devrole_middleware import Policy, Report, rewrite
+from devrole_middleware import ConfigError, DevRoleMiddleware, Policy, Report, rewrite
 
 from ..support.adapters import ADAPTERS, send_asgi_request, send_wsgi_request
 from ..support.conversations import build_request, encode_json
 from ..support.opaque_backend import run_opaque_backend
 from ..support.processes import TEMPLATES, find_free_port
+from ..support.proxy import run_upstream
 from ..support.render_backend import RenderBackend
 
 BODY = encode_json(build_request("UDU"))
@@ -48,6 +53,7 @@ def test_report_is_none_for_unchanged_request(send_request, body):
         repr,
         hash,
         dataclasses.asdict,
+        lambda report: json.dumps(dataclasses.asdict(report)),
         jsonable_encoder,
         msgspec.json.encode,
         lambda report: orjson.dumps(report, default=list),
@@ -85,7 +91,6 @@ def test_client_cannot_set_request_policy(send_request):
 
 @each_adapter
 def test_dry_run_reports_and_logs_but_forwards_original(send_request, caplog):
-    caplog.set_level(logging.INFO, "devrole_middleware")
     reports = []
     body = gzip.compress(encode_json(build_request("UDU", model="a\nb")))
     headers = {"content-encoding": "gzip", "content-length": str(len(body))}
@@ -189,3 +194,65 @@ def test_fit_false_sends_no_probe(send_request):
 def test_unreachable_upstream_gives_default_policy(send_request):
     upstream = f"127.0.0.1:{find_free_port()}"
     assert send_request(BODY, upstream=upstream).body == rewrite(BODY)
+
+
+@each_adapter
+def test_report_has_policy_and_source(send_request):
+    gemma_body = encode_json(build_request("UDU", model="gemma-3-27b"))
+    with run_opaque_backend(RenderBackend("gemma3")) as url:
+        probed_report = send_request(BODY, upstream=url).report
+    reports = [
+        send_request(BODY).report,
+        send_request(BODY, policy=Policy("inline", alternate=True)).report,
+        send_request(gemma_body).report,
+        probed_report,
+    ]
+    sources = [report.policy_source for report in reports]
+    assert sources == ["default", "operator", "model_name", "render_endpoint"]
+    assert [report.policy for report in reports[:2]] == ["hoist", "inline, alternate"]
+    assert "alternate" in probed_report.policy
+
+
+@each_adapter
+def test_upstream_entry_has_backend_model_name(send_request):
+    backend = RenderBackend("gemma3")
+    with run_opaque_backend(backend) as url:
+        result = send_request(BODY, upstream={"m": {"url": url, "model": "served"}})
+    assert (result.json["model"], result.report.model) == ("m", "m")
+    assert result.report.policy_source == "render_endpoint"
+    assert backend.rendered_models == {"served"}
+
+
+def test_backend_model_name_is_used_for_guess_but_not_for_models_option():
+    upstream = {"m": {"url": f"127.0.0.1:{find_free_port()}", "model": "gemma-3-27b"}}
+    report = send_wsgi_request(BODY, upstream=upstream).report
+    assert report.policy_source == "model_name"
+    models = {"gemma*": Policy("hoist"), "m": Policy("inline")}
+    assert send_wsgi_request(BODY, upstream=upstream, models=models).report.noted == 1
+
+
+@pytest.mark.parametrize(
+    "entry", [{"model": "a"}, {"url": "a", "name": "b"}, {"url": "a", "model": 1}, None]
+)
+def test_invalid_upstream_entry_is_rejected(entry):
+    with pytest.raises(ConfigError, match="a table of url and model"):
+        send_wsgi_request(BODY, upstream={"m": entry})
+
+
+@pytest.mark.parametrize(("status", "cause"), [(401, "401"), (404, "endpoint")])
+async def test_failed_probe_warns_once_for_each_cause(caplog, status, cause):
+    async def send_status(request):
+        return web.Response(status=status)
+
+    async with run_upstream(send_status) as upstream:
+        app = DevRoleMiddleware(PlainTextResponse("ok"), upstream=upstream.url)
+        transport = httpx.ASGITransport(app)
+        async with httpx.AsyncClient(transport=transport) as client:
+            for model in ("a", "a", "b"):
+                body = build_request("UDU", model=model)
+                await client.post("http://gateway/v1/chat/completions", json=body)
+
+    [record] = [record for record in caplog.records if record.levelno > logging.INFO]
+    assert record.levelname == "WARNING"
+    assert record.message.startswith("Probing 'a' on chat failed: ")
+    assert cause in record.message

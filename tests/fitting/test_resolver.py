@@ -212,7 +212,7 @@ async def test_waiting_client_retries_with_its_own_credentials():
         harness.resolve_policy_async(headers={"authorization": "right"}),
     )
     assert summarize_policy(resolutions[1]) == GEMMA
-    assert "probing failed: HTTP 401" in harness.log_lines[0]
+    assert "failed: HTTP 401" in harness.log_lines[0]
     assert "wrong" not in "".join(harness.log_lines)
 
 

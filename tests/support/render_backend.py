@@ -14,6 +14,7 @@ class RenderBackend(OpaqueBackend):
     def __init__(self, template_name):
         super().__init__(template_name)
         self.probes = []
+        self.rendered_models = set()
 
     def handle_request(self, url, data, headers=()):
         path = url.partition("?")[0]
@@ -21,7 +22,9 @@ class RenderBackend(OpaqueBackend):
             self.probes.append((url, {name.lower(): value for name, value in headers}))
         if path != "/apply-template":
             return super().handle_request(url, data, headers)
-        prompt = self.render(*DIALECTS["chat"].to_chat(json.loads(data)))
+        request = json.loads(data)
+        self.rendered_models.add(request.get("model"))
+        prompt = self.render(*DIALECTS["chat"].to_chat(request))
         if not isinstance(prompt, str):
             return build_error(400, prompt.message)
         return Response(200, json.dumps({"prompt": prompt}).encode())
