@@ -20,6 +20,7 @@ from ..support.processes import (
     QWEN,
     ROOT,
     get_last_prompt,
+    run_llama_router,
     run_llama_server,
     run_process,
 )
@@ -174,6 +175,38 @@ def test_ai_sdk_sends_earlier_reply_through_proxy(llama, run_ai_sdk):
 def test_ai_sdk_sends_item_reference_without_store_false(run_ai_sdk):
     result = run_ai_sdk(removed_text="store: false")
     assert "Cannot determine type of 'item'" in result.stderr
+
+
+def test_gateway_fits_model_behind_each_alias(tmp_path):
+    [recipe] = read_code_blocks("Serve models under aliases")
+    recipe = recipe.replace('"gemma"', '"gemma3"').replace('"qwen"', '"qwen3_8"')
+    # Without fitting, Gemma 3 rejects the two adjacent user turns.
+    calls = """
+        from fastapi.testclient import TestClient
+
+        messages = [
+            {"role": "user", "content": "Hi"},
+            {"role": "developer", "content": "Be brief."},
+            {"role": "user", "content": "Name a prime."},
+        ]
+        with TestClient(app) as gateway:
+            for alias in ("fast", "smart", "unknown"):
+                body = {"model": alias, "messages": messages, "max_tokens": 1}
+                print(gateway.post("/v1/chat/completions", json=body).status_code)
+    """
+    env = {"BACKEND_API_KEY": "dummy"}
+    with run_llama_router("gemma3", "qwen3_8") as router:
+        recipe = recipe.replace(DOCUMENTED_SERVER_URL, router.url)
+        result = run_python(sys.executable, tmp_path, recipe, calls, env=env)
+        assert result.stdout.split() == ["200", "200", "404"]
+        assert result.stderr == ""  # a failed probe is logged as a warning
+        gemma_prompt = get_last_prompt(router, "gemma3")
+        qwen_prompt = get_last_prompt(router, "qwen3_8")
+    assert "user\nBe brief.\n\nHi\n\nName a prime.<end_of_turn>" in gemma_prompt
+    assert (
+        "Be brief.<|im_end|>\n<|im_start|>user\nHi<|im_end|>\n"
+        "<|im_start|>user\nName a prime.<|im_end|>"
+    ) in qwen_prompt
 
 
 def test_logger_names_policy_and_omits_prompt(llama, tmp_path):
