@@ -211,7 +211,7 @@ def _warn_about_namespace_tools(config: ProxyConfig) -> None:
         labels = [format_mcp_server(name) for name in list_codex_mcp_servers()]
         labels += ["subagents", "goals", "questions to the user"]
         _print_warning(
-            f"the model will not see these tools, which llama.cpp ignores: "
+            "the model will not see these tools on this upstream: "
             f"{', '.join(labels)}. To use them, pass --flatten-tools."
         )
 

@@ -21,6 +21,8 @@ _MAX_OUTPUT_TOKENS = 32_000
 _MAX_LISTED_MODELS = 50
 # Only Anthropic and OpenAI serve these models, so a gateway forwards them there.
 _PROPRIETARY_MODEL_NAME = re.compile(r"(.+/)?(claude-|gpt-\d|o\d)")
+# Up to 0.33, Ollama hides a namespace's tools, or returns their calls without it.
+_OLD_OLLAMA_VERSION = re.compile(r"0\.([12]\d|3[0-3])\.")
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class Model:
     Attributes:
         max_completion_tokens: The upstream's own limit for the output of a request.
         supports_web_search: The upstream runs the hosted web search tool.
-        ignores_namespace_tools: The upstream drops them without an error.
+        ignores_namespace_tools: They do not work, and the upstream reports no error.
         render_path: The route that renders a chat request, if the upstream has one
             and passes `chat_template_kwargs` to the template on every API.
         should_preload_tools: An agent must not add tools during a session, because
@@ -106,6 +108,10 @@ class _OllamaDetails(Struct):
     capabilities: list[str]
     model_info: dict[str, Any] | None = None
     remote_host: str = ""
+
+
+class _OllamaVersion(Struct):
+    version: str
 
 
 class _OllamaCloudStatus(Struct):
@@ -284,11 +290,15 @@ async def _read_ollama_model(client: UpstreamClient, name: str) -> Model | None:
     context_size = await _read_ollama_context_size(client, name, details)
     # Ollama searches through its cloud service, also for a local model.
     status = await client.fetch_json("/api/status", _OllamaStatus)
+    release = await client.fetch_json("/api/version", _OllamaVersion)
     return Model(
         name,
         context_size,
         supports_images="vision" in details.capabilities,
         supports_web_search=status is not None and not status.cloud.disabled,
+        ignores_namespace_tools=bool(
+            release and _OLD_OLLAMA_VERSION.match(release.version)
+        ),
     )
 
 

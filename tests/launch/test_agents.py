@@ -123,7 +123,21 @@ def test_codex_warning_names_ignored_tools(upstream, print_command, tmp_path):
     upstream.routes["/props?model=local"] = properties
 
     stderr = print_command("codex", env=env).stderr
-    assert "ignores: MCP server `tickets`, subagents, " in stderr
+    assert "upstream: MCP server `tickets`, subagents, " in stderr
     assert "pass --flatten-tools" in stderr
-    assert "ignores" not in print_command("codex", "--flatten-tools", env=env).stderr
-    assert "ignores" not in print_command("claude", env=env).stderr
+    assert "not see" not in print_command("codex", "--flatten-tools", env=env).stderr
+    assert "not see" not in print_command("claude", env=env).stderr
+
+
+@pytest.mark.parametrize(
+    ("version", "is_warned"), [("0.33.3", True), ("0.41.0", False)]
+)
+def test_codex_warning_depends_on_ollama_version(
+    upstream, print_command, version, is_warned
+):
+    upstream.routes["/v1/models"] = {"data": [{"id": "local"}]}
+    upstream.routes["/api/ps"] = {"models": []}
+    upstream.routes["/api/show"] = {"capabilities": []}
+    upstream.routes["/api/version"] = {"version": version}
+
+    assert ("--flatten-tools" in print_command("codex").stderr) == is_warned

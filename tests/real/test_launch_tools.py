@@ -60,10 +60,10 @@ def test_codex_calls_flattened_mcp_tool(server, launch_codex):
 
 def test_codex_calls_flattened_subagent_tool(server, launch_codex):
     name = "multi_agent_v1__spawn_agent"
-    # The parent must not exit before the subagent has sent its request.
-    server.script.append(
-        [NamedCall(name, {"message": "Subtask."}), ShellCall("sleep 2")]
-    )
+    # The parent is blocked, so the second response goes to the subagent.
+    wait_call = ShellCall("until [ -e done ]; do sleep 0.1; done")
+    server.script.append([NamedCall(name, {"message": "Subtask."}), wait_call])
+    server.script.append([ShellCall("touch done")])
 
     launch_codex("--flatten-tools")
 
