@@ -64,6 +64,8 @@ class Forwarder:
         response = await relay.send_request(headers, body)
         status = response.status
         self._count_response(request, dialect, status)
+        if dialect and status >= 400:
+            self._metrics.count_rejection()
         is_dry_run_skip = self._settings.dry_run and dialect is not None
         if status >= 400 or is_dry_run_skip or self._config.is_verbose:
             self._access_logger.log_passthrough(status, request.method, request.path)
@@ -112,6 +114,10 @@ class Forwarder:
             if processed.result:
                 self._metrics.count_rewrite(processed.result)
         self._count_response(request, dialect, response.status)
+        # Claude Code estimates the count itself if a backend, such as Ollama, cannot.
+        if response.status == 404 and request.path.endswith("/count_tokens"):
+            self._access_logger.log_passthrough(404, request.method, request.path)
+            return response
         await self._report_response(processed, response)
         if tool_names and response.status == 200:
             response.restorer = _create_restorer(response.source, tool_names)
@@ -188,8 +194,7 @@ class Forwarder:
 
         rejection = None
         if processed.is_rejected or status >= 400:
-            if status == 200:
-                self._metrics.count_rejection_in_body()
+            self._metrics.count_rejection()
             encoding = response.source.headers.get(hdrs.CONTENT_ENCODING, "")
             body = await response.read_error_body()
             rejection = parse_rejection(status, body, encoding)

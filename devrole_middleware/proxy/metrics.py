@@ -54,7 +54,7 @@ class Metrics:
             event: self._create_counter(name, description)
             for event, (name, description) in _COUNTER_BY_LEARNING_EVENT.items()
         }
-        self._rejections_in_body = 0
+        self._rejected_count = 0
         self._rewrite_seconds = Histogram(
             "devrole_rewrite_seconds",
             "Time to parse and rewrite a request.",
@@ -80,23 +80,18 @@ class Metrics:
     def count_learning_event(self, event: LearningEvent) -> None:
         self._learning_counters[event].inc()
 
-    def count_rejection_in_body(self) -> None:
-        """Count a 200 response whose body or first event is an error."""
-        self._rejections_in_body += 1
+    def count_rejection(self) -> None:
+        self._rejected_count += 1
 
     def get_counts(self) -> RequestCounts:
         request_count = 0
-        rejected_count = self._rejections_in_body
         for sample in _list_totals(self._requests):
-            if sample.labels["api"] == "other":
-                continue
-            request_count += int(sample.value)
-            if int(sample.labels["status"]) >= 400:
-                rejected_count += int(sample.value)
+            if sample.labels["api"] != "other":
+                request_count += int(sample.value)
         return RequestCounts(
             request_count=request_count,
             rewritten_count=_sum_totals(self._rewrites),
-            rejected_count=rejected_count,
+            rejected_count=self._rejected_count,
             upstream_failure_count=_sum_totals(self._failures),
         )
 

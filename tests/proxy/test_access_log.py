@@ -133,6 +133,21 @@ async def test_only_applied_repairs_are_listed(start_servers, get_log_line):
     )
 
 
+@pytest.mark.parametrize(("status", "rejected_count"), [(404, 0), (400, 1)])
+async def test_missing_count_route_is_not_a_rejection(
+    start_servers, caplog, status, rejected_count
+):
+    proxy, _ = await start_servers(send_status)
+    body = encode_json(build_request("U", "messages"))
+    headers = {"X-Status": str(status)}
+
+    response = await proxy.post_body(body, "/v1/messages/count_tokens", headers=headers)
+
+    assert response.status == status
+    assert proxy.proxy.get_counts().rejected_count == rejected_count
+    assert caplog.text.count("WARNING") == rejected_count
+
+
 async def test_401_suggests_api_key(start_servers, get_log_line):
     proxy, _ = await start_servers(send_status)
     line = await get_log_line(proxy, build_request("U"), status=401)

@@ -135,7 +135,9 @@ def test_agent_runs_from_empty_home(agent_name, user, server):
     assert server.prompts[1].startswith(server.prompts[0])
     assert not any(offers_hosted_tool(exchange.body) for exchange in server.exchanges)
     summary = result.stderr.splitlines()[-1]
-    assert f"Requests: {len(server.exchanges)}," in summary
+    # Claude Code first counts the tokens of its deferred tools.
+    request_count = len(server.exchanges) + (agent_name == "claude")
+    assert f"Requests: {request_count}," in summary
     assert "rejected: 0," in summary
     [log_path] = (user.root / "tmp").glob("devrole-*")
     assert summary.endswith(f"Log: {log_path}")
