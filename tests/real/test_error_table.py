@@ -120,7 +120,8 @@ def test_option_fixes_llama_server_error(prefix):
     case = LLAMA_CASES[prefix]
     [api] = [api for api, path in PATHS.items() if path == case["path"]]
     body = case["body"] | {"max_tokens": 1, "max_output_tokens": 1}
-    with run_zero_model(case["template"]) as llama:
+    build = "llama-old" if prefix == "Static member" else "llama"
+    with run_zero_model(case["template"], build=build) as llama:
         rejection, response = (
             httpx.post(llama.url + case["path"], json=each, timeout=60, verify=False)
             for each in (body, rewrite(body, api, parse_policy(error)))

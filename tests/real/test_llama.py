@@ -51,7 +51,7 @@ def test_rejected_request_is_answered_through_proxy(
 ):
     request = build_request(role_sequence, api)
     rejection = post_request(llama, api, request)
-    assert rejection.status_code == 400
+    assert rejection.status_code == 500
     assert "Jinja Exception" in rejection.text
     assert_renders_each_marker(llama, proxy_server, api, request)
 

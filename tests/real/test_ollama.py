@@ -121,7 +121,7 @@ def test_failed_model_load_does_not_affect_the_next_request(ollama):
         finally:
             moved_path.rename(model_path)
         prompt = fetch_ollama_prompt(ollama, new_proxy, "chat", request)
-    assert find_markers(prompt) == ["L0a", "L0b", "U1"]
+        assert find_markers(prompt) == ["L0a", "L0b", "U1"], new_proxy.log
 
 
 def test_requests_that_differ_in_their_billing_line_share_a_prompt(ollama, proxy):

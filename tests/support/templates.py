@@ -89,7 +89,7 @@ def list_supported_sequences(path):
     return [each for each in ROLE_SEQUENCES if set(each).isdisjoint("CPO")]
 
 
-def run_zero_model(template_name):
+def run_zero_model(template_name, **options):
     """Run llama-server on a model that evaluates a prompt at almost no cost."""
     flags = ("-m", PARTS / "empty.gguf", "-t", "1", "-c", "4096")
-    return run_llama_server(TEMPLATES / f"{template_name}.jinja", *flags)
+    return run_llama_server(TEMPLATES / f"{template_name}.jinja", *flags, **options)
