@@ -162,7 +162,9 @@ async def _render_control(server: InferenceServer, session: ProbeSession) -> Non
         request["tools"] = build_probe_request("UCT", session.api)["tools"]
         result = await server.render_request(session, request)
     if find_render_error(result, request, session.api):
-        raise ProbeError("the control conversation was not rendered")
+        # That is how Ollama reports a model that failed to load.
+        message = "the control conversation was not rendered"
+        raise ProbeError(message, FailureKind.UNAVAILABLE)
 
 
 async def _run_search(
