@@ -1,6 +1,7 @@
 """Real vLLM, with the middleware inside it and behind `serve`."""
 
 from contextlib import ExitStack, contextmanager
+from copy import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -146,6 +147,7 @@ def test_policy_is_the_same_without_render_routes(plain_vllm, api):
 def test_emulated_converter_renders_the_same_texts(plain_vllm, api):
     server = resolve_policy(plain_vllm.url, api, send_without_render_routes).server
     assert isinstance(server, Vllm)
+    server = replace(server, count_path="")  # the render server has no count route
     fetch_prompt = partial(fetch_vllm_prompt, plain_vllm)
     for expected, actual in compare_conversions(
         fetch_prompt, server, plain_vllm.url, api

@@ -125,7 +125,8 @@ class ConverterEmulation:
                 content = join_texts(parts) if _has_only_text(parts) else parts
                 results.append(_build_result(block["tool_use_id"], content))
             elif block["type"] == "tool_use":
-                arguments = json.encode(block.get("input") or {}).decode()
+                # Servers differ on an input that is not an object, so that raises.
+                arguments = json.encode({**(block.get("input") or {})}).decode()
                 call = build_chat_call(block["id"], block["name"], arguments)
                 _append_to_field(message, "tool_calls", [call])
             elif block["type"] == "thinking":

@@ -67,6 +67,12 @@ class _HarmonyEmulation(_VllmEmulation):
     def append_item(self, messages: list[Json], item: Json) -> None:
         if not isinstance(item.get("output", ""), str):
             raise TypeError("vLLM requires output to be a string")
+        if "output" in item and not any(
+            call["id"] == item["call_id"]
+            for message in messages
+            for call in message.get("tool_calls", ())
+        ):
+            raise ValueError("vLLM requires an output to follow its call")
         super().append_item(messages, item | {"encrypted_content": None})
 
     def select_assistant_parts(self, parts: list[Json]) -> list[Json]:
