@@ -56,9 +56,10 @@ bench: .venv/.ready
 bench-update: .venv/.ready
 	$(BIN)/pytest benchmarks -q --benchmark-quiet --update-baselines
 
-bench-cache: .venv/.ready $(SERVERS) $(HOSTS)
+bench-cache: .venv/.ready $(SERVERS) $(HOSTS) $(PARTS)/clients/.ready
 	$(BIN)/pip install -q --group tokens
 	$(ISOLATED) $(BIN)/python -m benchmarks.prompt_cache
+	$(ISOLATED) $(BIN)/python -m benchmarks.prompt_cache.agents
 
 bench-proxy: .venv/.ready $(PARTS)/router/.ready $(PARTS)/portkey/.ready $(PARTS)/litellm/.ready
 	$(ISOLATED) $(BIN)/python -m benchmarks.proxy_load

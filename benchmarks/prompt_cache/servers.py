@@ -143,10 +143,10 @@ class OllamaRenderer(Renderer):
 
 
 @contextmanager
-def open_llama_renderer(family):
+def open_llama_renderer(family, build="llama"):
     template = TEMPLATES / f"{family.template}.jinja"
     flags = ["-c", "256", "-t", "1", "--reasoning", "auto", "--verbose"]
-    with run_llama_server(template, *flags) as server:
+    with run_llama_server(template, *flags, build=build) as server:
         yield LlamaRenderer(server)
 
 
