@@ -1,7 +1,7 @@
 """`Policy`: how requests for one backend are rewritten."""
 
 from collections.abc import Set
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from os import PathLike
 from typing import Literal, get_args
@@ -40,6 +40,11 @@ type RepairName = Literal[
     "missing-reasoning",
     "reasoning-effort",
     "result-images",
+    "tool-schemas",
+    "tool-choice",
+    "tool-declarations",
+    "attachments",
+    "hosted-calls",
     "unsupported-images",
     "encrypted-reasoning",
     "unsupported-reasoning",
@@ -55,6 +60,28 @@ METADATA_FIELDS = (
     *("client_metadata", "metadata", "prompt_cache_key", "prompt_cache_retention"),
     *("safety_identifier", "store", "user", *OUTPUT_LIMIT_FIELDS),
 )
+
+# Backends differ in how much of these repairs they need, so fitting selects features.
+REJECTED_SCHEMA_FEATURES = (
+    *("boolean-schemas", "invalid-keywords", "unresolved-references", "null-in-enum"),
+    *("unanchored-patterns", "extended-patterns", "overflowing-counts", "large-counts"),
+    *("missing-descriptions", "missing-parameters", "missing-items"),
+)
+DROPPED_SCHEMA_FEATURES = (
+    *("$ref", "anyOf", "oneOf", "const", "enum", "type-arrays", "nested-objects"),
+    *(
+        "array-items",
+        "other-subschemas",
+        "root-composition",
+        "reserved-names",
+        "bounds",
+    ),
+)
+FEATURES_BY_REPAIR: dict[RepairName, tuple[str, ...]] = {
+    "tool-schemas": REJECTED_SCHEMA_FEATURES + DROPPED_SCHEMA_FEATURES,
+    "attachments": ("document", "search_result", "tool_reference", "binary-files"),
+    "hosted-calls": ("hosted-history", "hosted-tools"),
+}
 
 
 @dataclass(frozen=True)
@@ -75,6 +102,8 @@ class Policy:
             enables the `metadata-fields` repair.
         note: The template of an instruction inside a turn. `{text}` stands for the
             instruction.
+        unsupported_features: Set by fitting, to limit a repair to the features that
+            the backend lacks. A repair that has none of them here gets all.
     """
 
     placement: Placement = "hoist"
@@ -86,6 +115,7 @@ class Policy:
     effort_levels: Set[str] = frozenset()
     metadata_fields: Set[str] = frozenset()
     note: str = "<system-reminder>\n{text}\n</system-reminder>"
+    unsupported_features: Set[str] = field(default=frozenset(), repr=False)
 
     def __post_init__(self) -> None:
         require_choice("placement", self.placement, PLACEMENTS)
@@ -115,6 +145,8 @@ class Policy:
         object.__setattr__(self, "metadata_fields", field_names)
         object.__setattr__(self, "repairs", repairs)
         object.__setattr__(self, "effort_levels", levels)
+        features = _resolve_features(repairs, self.unsupported_features)
+        object.__setattr__(self, "unsupported_features", features)
 
     def __str__(self) -> str:
         """List the placement and each requirement: `hoist, alternate, empty-turns`."""
@@ -199,12 +231,25 @@ def as_policy(value: Policy | Placement) -> Policy:
     return _POLICY_BY_PLACEMENT[require_choice("policy", value, PLACEMENTS)]
 
 
+def _resolve_features(repairs: Set[str], features: Set[str]) -> frozenset[str]:
+    """Return the `features` of each of `repairs`, or its defaults if it has none."""
+    resolved_features: set[str] = set()
+    for name, choices in FEATURES_BY_REPAIR.items():
+        if name in repairs:
+            defaults = set(choices)
+            if "unsupported-images" not in repairs:  # the model may read a PDF too
+                defaults.discard("binary-files")
+            resolved_features |= set(features).intersection(choices) or defaults
+    return frozenset(resolved_features)
+
+
 def _parse_names(
-    field: str, noun: str, names: object, choices: tuple[str, ...]
+    field_name: str, noun: str, names: object, choices: tuple[str, ...]
 ) -> frozenset[str]:
     if not isinstance(names, Set | list | tuple):
         raise ConfigError(
-            f"{field} must be a list of names, such as [{choices[0]!r}], not {names!r}"
+            f"{field_name} must be a list of names, such as [{choices[0]!r}], "
+            f"not {names!r}"
         )
     return frozenset(require_choice(noun, name, choices) for name in names)
 

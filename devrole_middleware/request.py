@@ -24,9 +24,10 @@ from .conversation.model import (
 from .conversation.placement import place_instructions, rename_instructions
 from .errors import BodyParseError, BodyTooLargeError
 from .policy import METADATA_FIELDS, Policy
-from .repairs import apply_repairs, select_repairs
+from .repairs import Repair, apply_repairs, select_repairs
 from .report import ChangeLog, Report
 
+_NO_REPAIRS: list[Repair] = []
 _INSTRUCTION_ROLES = frozenset({"system", "developer"})
 _MOVING_PLACEMENTS = frozenset({"hoist", "inline", "hoist-only", "hoist-all"})
 
@@ -170,6 +171,9 @@ def rewrite_request(
     if is_batch and not dialect.supports_batches:
         return None
 
+    first_repairs = last_repairs = tool_repairs = _NO_REPAIRS
+    if policy.repairs or policy.alternate or not policy.system_role:
+        first_repairs, last_repairs, tool_repairs = select_repairs(policy)
     body = request.body.__replace__()
     changes = ChangeLog()
     if request.had_lone_surrogates:
@@ -178,19 +182,20 @@ def rewrite_request(
         context = dialect.get_context(body, policy, is_frame)
         if is_continuation:
             context = replace(context, is_continuation=True)
+        conversation = Conversation(dialect, body, items, [], policy, context, changes)
         if is_batch:
             new_items = [
                 _rewrite_items(
-                    Conversation(dialect, body, row, [], policy, context, changes)
+                    replace(conversation, items=row), first_repairs, last_repairs
                 )
                 if type(row) is list
                 else row
                 for row in items
             ]
         else:
-            new_items = _rewrite_items(
-                Conversation(dialect, body, items, [], policy, context, changes)
-            )
+            new_items = _rewrite_items(conversation, first_repairs, last_repairs)
+        if tool_repairs:
+            apply_repairs(conversation, tool_repairs)
     except RecursionError:  # a nested value is decoded deeper in the stack
         raise build_nesting_error() from None
     if not (changes.moves or changes.repair_names):
@@ -208,19 +213,19 @@ def rewrite_request(
     return RewriteResult(new_body, request, policy, report)
 
 
-def _rewrite_items(conversation: Conversation) -> list[Any]:
+def _rewrite_items(
+    conversation: Conversation, first_repairs: list[Repair], last_repairs: list[Repair]
+) -> list[Any]:
     """Return the new items of `conversation`, or its own if nothing changed."""
     dialect = conversation.dialect
     items = conversation.items
     policy = conversation.policy
     changes = conversation.changes
     change_count = len(changes.moves) + len(changes.repair_names)
-    if policy.repairs or policy.alternate or not policy.system_role:
-        first_repairs, last_repairs = select_repairs(policy)
+    if first_repairs or last_repairs:
         conversation.parts = dialect.parse_items(items, 0, len(items))
         apply_repairs(conversation, first_repairs)
     else:
-        last_repairs = []
         conversation.parts = _parse_instruction_exchanges(dialect, items)
     if policy.placement in _MOVING_PLACEMENTS or not policy.system_role:
         place_instructions(conversation)

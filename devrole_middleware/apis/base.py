@@ -21,7 +21,9 @@ from ..body.values import (
     Fields,
     Value,
     decode_fields,
+    decode_list,
     decode_string,
+    get_json_type,
     get_string,
     is_non_empty,
     is_null,
@@ -44,12 +46,14 @@ from ..conversation.model import (
     NO_RECORD,
     OTHER,
     USER,
+    Attachment,
     Instruction,
     Kind,
     Message,
     Part,
     RequestContext,
     ToolCall,
+    ToolChange,
     ToolResult,
     UnparsedItems,
 )
@@ -128,6 +132,10 @@ class Dialect(ABC):
         """Return the conversation or the batch in `body`; None if it has neither."""
         items = getattr(body, self.items_field)
         return items if type(items) is list else None
+
+    def is_batch(self, body: Any) -> bool:
+        items = self.get_items(body)
+        return bool(items and type(items[0]) is list)
 
     def get_context(self, body: Any, policy: Policy, is_frame: bool) -> RequestContext:
         return _DEFAULT_CONTEXT
@@ -255,6 +263,54 @@ class Dialect(ABC):
                 [text if block.type in IMAGE_TYPES else block for block in blocks]
             )
         return images
+
+    def parse_attachment(self, block: Block) -> Attachment | None:
+        """Return None unless `block` is an attachment."""
+        return None
+
+    # Tools
+
+    def list_functions(self, tool: Any) -> list[Json]:
+        """List the objects in the decoded `tool` that each define a function."""
+        if not isinstance(tool, dict) or self.is_hosted_tool(tool):
+            return []
+        return [tool] if "name" in tool else []
+
+    def get_tool_name(self, tool: Value) -> str:
+        """Return the name by which the model calls `tool`, or an empty string."""
+        return decode_string(decode_fields(tool).get("name"))
+
+    def is_hosted_tool(self, tool: Value) -> bool:
+        """Return whether a provider defines `tool`, so that it has no schema."""
+        tool_type = decode_string(decode_fields(tool).get("type"))
+        return tool_type not in ("", "function", "custom", "namespace")
+
+    def get_chosen_name(self, body: Any) -> str:
+        """Return the name of the tool that the model must call, or an empty string."""
+        return self.get_tool_name(body.tool_choice)
+
+    def require_tool_call(self, body: Any) -> None:
+        """Make the model call any one of the tools of `body`."""
+        body.tool_choice = "required"
+
+    def build_tool_choice(self, name: str) -> Json:
+        """Return the top-level fields that make the model call the function `name`."""
+        return {"tool_choice": {"type": "function", "name": name}}
+
+    def extract_tool_changes(self, message: Message) -> list[ToolChange] | None:
+        """Remove the changes that `message` declares; None if it declares none."""
+        fields = message.get_fields()
+        tools = fields.pop("tools", ABSENT)
+        if get_json_type(tools) is not list or not is_non_empty(tools):
+            return None
+        message.set_fields(fields)
+        return [
+            ToolChange(self.get_tool_name(tool), tool) for tool in decode_list(tools)
+        ]
+
+    def convert_hosted_calls(self, parts: list[Part], is_continuation: bool) -> bool:
+        """Make texts, or function calls, of the calls of hosted tools in `parts`."""
+        return False
 
     # Defects that only some formats can have. A result of True means a change.
 
@@ -448,6 +504,7 @@ def to_chat_tools(tools: list[Json], schema_field: str) -> list[Json]:
             "name": tool["name"],
             "description": tool.get("description", ""),
             "parameters": tool.get(schema_field) or {},
+            **copy_field(tool, "defer_loading", "defer_loading"),
         }
         for tool in tools
         if "name" in tool

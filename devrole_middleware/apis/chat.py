@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 from ..body.records import (
+    Block,
     Body,
     Item,
     Label,
@@ -19,6 +20,7 @@ from ..body.records import (
 from ..body.scanner import Scanner
 from ..body.values import (
     ABSENT,
+    Value,
     contains_null,
     decode_fields,
     get_json_type,
@@ -30,6 +32,7 @@ from ..conversation.model import (
     NO_RECORD,
     OTHER,
     RESULT,
+    Attachment,
     Kind,
     Message,
     Part,
@@ -46,9 +49,10 @@ from .base import (
     update_record,
     write_message,
 )
+from .blocks import parse_file
 
 # OpenAI's fields, then those of vLLM, llama.cpp and the gateways.
-_BODY_NAMES = """stream stream_options tool_choice parallel_tool_calls temperature top_p
+_BODY_NAMES = """stream stream_options parallel_tool_calls temperature top_p
     max_tokens max_completion_tokens stop n seed user presence_penalty frequency_penalty
     logit_bias logprobs top_logprobs response_format verbosity store metadata
     service_tier prompt_cache_key safety_identifier top_k min_p repetition_penalty
@@ -65,6 +69,7 @@ _STRING_FIELDS = ("name", "tool_call_id", "reasoning_content", "reasoning")
 @declare_record
 class ChatBody(Body):
     tools: RawValue = ABSENT
+    tool_choice: RawValue = ABSENT
     reasoning: RawValue = ABSENT
     reasoning_effort: RawValue = ABSENT
     chat_template_kwargs: RawValue = ABSENT
@@ -142,7 +147,7 @@ class ChatDialect(Dialect):
     def cancel_prefill(self, body: Any) -> bool:
         if not is_non_empty(body.continue_final_message):
             return True
-        if type(body.messages[0]) is list:  # the batch's conversations share the fields
+        if self.is_batch(body):  # its conversations share the fields
             return False
         body.continue_final_message = ABSENT
         body.add_generation_prompt = ABSENT
@@ -264,6 +269,24 @@ class ChatDialect(Dialect):
             fields["type"] = "function"
         function = update_record(function, arguments=call.arguments)
         return update_record(build_record(_Call, fields), id=call.id, function=function)
+
+    def parse_attachment(self, block: Block) -> Attachment | None:
+        if block.type != "file":
+            return None
+        return parse_file(decode_fields(get_fields(block).get("file")))
+
+    def list_functions(self, tool: Any) -> list[Json]:
+        if isinstance(tool, dict) and "function" in tool:
+            tool = tool["function"]
+        return super().list_functions(tool)  # transformers also takes bare functions
+
+    def get_tool_name(self, tool: Value) -> str:
+        fields = decode_fields(tool)
+        definition = fields.get("function", fields.get("custom", fields))
+        return super().get_tool_name(definition)
+
+    def build_tool_choice(self, name: str) -> Json:
+        return {"tool_choice": {"type": "function", "function": {"name": name}}}
 
     def remove_invalid_fields(self, parts: list[Part]) -> bool:
         is_changed = False

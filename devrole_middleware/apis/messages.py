@@ -2,11 +2,20 @@
 
 from typing import Any
 
-from ..body.records import Block, Body, Item, RawValue, declare_record, decode_blocks
+from ..body.records import (
+    Block,
+    Body,
+    Item,
+    RawValue,
+    declare_record,
+    decode_blocks,
+    get_fields,
+)
 from ..body.scanner import Scanner
 from ..body.values import ABSENT, decode_fields, decode_string, is_non_empty
 from ..conversation.content import (
     Text,
+    build_text_block,
     is_readable,
     merge_values,
     parse_content,
@@ -17,12 +26,14 @@ from ..conversation.model import (
     OTHER,
     RESULT,
     USER,
+    Attachment,
     Instruction,
     Message,
     Part,
     RequestContext,
     SystemLocation,
     ToolCall,
+    ToolChange,
     ToolResult,
     UnparsedItems,
     build_message,
@@ -39,10 +50,11 @@ from .base import (
     get_content_text,
     write_message,
 )
+from .blocks import decode_base64_text, format_hosted_value
 
 TOOL_CHANGE_TYPES = ("tool_addition", "tool_removal")
 
-_BODY_NAMES = """max_tokens stream tool_choice temperature top_p top_k stop_sequences
+_BODY_NAMES = """max_tokens stream temperature top_p top_k stop_sequences
     metadata thinking context_management safeguards service_tier container mcp_servers
     cache_control speed anthropic_version"""
 # A result that moved into a user turn would be taken for a real one.
@@ -58,6 +70,7 @@ _ERROR_TYPES = {
 class MessagesBody(Body):
     system: RawValue = ABSENT
     tools: RawValue = ABSENT
+    tool_choice: RawValue = ABSENT
     thread: RawValue = ABSENT
     output_config: RawValue = ABSENT
 
@@ -208,6 +221,65 @@ class MessagesDialect(Dialect):
             note = Text(note.string, fields)
         super().append_note(result, note)
 
+    def parse_attachment(self, block: Block) -> Attachment | None:
+        if block.type not in ("document", "search_result", "tool_reference"):
+            return None
+        fields = get_fields(block)
+        if block.type == "tool_reference":
+            return Attachment("tool_reference", {}, fields.get("tool_name", ""))
+        attributes = {"title": fields.get("title"), "context": fields.get("context")}
+        if block.type == "search_result":
+            attributes["source"] = block.source
+            return Attachment("search_result", attributes, block.content)
+        source = decode_fields(block.source)
+        attributes["source"] = source.get("url")
+        content = source.get("content", source.get("data"))
+        if decode_string(source.get("type")) == "base64":
+            media_type = decode_string(source.get("media_type"))
+            content = decode_base64_text(decode_string(content), media_type)
+        return Attachment("document", attributes, content)
+
+    def require_tool_call(self, body: MessagesBody) -> None:
+        fields = decode_fields(body.tool_choice) | {"type": "any"}
+        del fields["name"]
+        body.tool_choice = fields
+
+    def build_tool_choice(self, name: str) -> Json:
+        return {"tool_choice": {"type": "tool", "name": name}}
+
+    def extract_tool_changes(self, message: Message) -> list[ToolChange] | None:
+        changes = []
+        other_blocks = []
+        blocks = decode_blocks(message.content)
+        for block in blocks:
+            if block.type not in TOOL_CHANGE_TYPES:
+                other_blocks.append(block)
+                continue
+            tool = decode_fields(get_fields(block).get("tool"))
+            definition = tool.get("definition", ABSENT)
+            # A server that lacks these blocks has no MCP connector either.
+            if "server_name" not in tool:
+                name = self.get_tool_name(tool.get("definition", tool))
+                is_removal = block.type == "tool_removal"
+                changes.append(ToolChange(name, definition, is_removal))
+        if len(other_blocks) == len(blocks):
+            return None
+        message.set_content(other_blocks)
+        return changes
+
+    def convert_hosted_calls(self, parts: list[Part], is_continuation: bool) -> bool:
+        is_changed = False
+        for part in parts:
+            if part.kind is not ASSISTANT:
+                continue
+            blocks = decode_blocks(part.content)
+            for block in blocks:
+                if _is_hosted_block(block):
+                    part.set_content([_convert_hosted_block(old) for old in blocks])
+                    is_changed = True
+                    break
+        return is_changed
+
     def from_chat(
         self, messages: list[Json], tools: list[Json], max_tokens: int
     ) -> Json:
@@ -217,7 +289,8 @@ class MessagesDialect(Dialect):
             request["system"] = items.pop(0)["content"]
         for tool in tools:
             function = dict(tool["function"])
-            function["input_schema"] = function.pop("parameters")
+            if "parameters" in function:
+                function["input_schema"] = function.pop("parameters")
             request.setdefault("tools", []).append(function)
         return request
 
@@ -333,6 +406,24 @@ def _write_call(call: ToolCall) -> Any:
     if not call.is_changed:
         return call.record
     return call.record.__replace__(id=call.id, input=call.arguments)
+
+
+def _is_hosted_block(block: Block) -> bool:
+    return (block.type or "").endswith(("_tool_use", "_tool_result"))
+
+
+def _convert_hosted_block(block: Block) -> Block:
+    """Return `block`, or a text block if it is a hosted tool's call or result."""
+    if not _is_hosted_block(block):
+        return block
+    name, is_result, _ = str(block.type).partition("_tool_result")
+    if is_result:
+        text = format_hosted_value(block.content, "hosted_result", name)
+    else:
+        text = format_hosted_value(block.input, "hosted_call", block.name)
+    if block.cache_control is not ABSENT:
+        text.fields = {"cache_control": block.cache_control}
+    return build_text_block("text", text)
 
 
 def _has_signed_block(item: MessagesItem) -> bool:

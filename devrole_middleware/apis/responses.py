@@ -8,12 +8,16 @@ from ..body.records import (
     Item,
     Label,
     RawValue,
+    build_record,
     declare_record,
     decode_blocks,
+    get_fields,
 )
 from ..body.scanner import Scanner
 from ..body.values import (
     ABSENT,
+    Fields,
+    Value,
     decode_boolean,
     decode_fields,
     decode_string,
@@ -26,18 +30,22 @@ from ..conversation.content import Text, parse_content
 from ..conversation.model import (
     ASSISTANT,
     EXEMPT,
+    INSTRUCTION,
     NO_RECORD,
     OTHER,
     REASONING,
     RESULT,
+    Attachment,
     Kind,
     Message,
     Part,
     RequestContext,
     SystemLocation,
     ToolCall,
+    ToolChange,
     ToolResult,
     ToolType,
+    build_message,
 )
 from ..policy import Policy
 from .base import (
@@ -49,8 +57,9 @@ from .base import (
     get_content_text,
     update_record,
 )
+from .blocks import format_hosted_value, format_readable_json, parse_file
 
-_BODY_NAMES = """stream stream_options tool_choice parallel_tool_calls temperature top_p
+_BODY_NAMES = """stream stream_options parallel_tool_calls temperature top_p
     max_output_tokens max_tool_calls text include metadata client_metadata user
     prompt_cache_key top_logprobs prompt_cache_retention safety_identifier service_tier
     truncation background context_management"""
@@ -70,6 +79,15 @@ _HOSTED_CALL_TYPES = (
     "image_generation_call",
     "mcp_call",
 )
+_SERVER_SIDE_TYPES = (
+    *_HOSTED_CALL_TYPES,
+    *("mcp_list_tools", "mcp_approval_request", "mcp_approval_response"),
+)
+_ORDINARY_TYPES = frozenset(
+    {"message", "", None, ABSENT, "reasoning", "function_call", "function_call_output"}
+    | {"custom_tool_call", "custom_tool_call_output"}
+)
+_BOOKKEEPING_FIELDS = ("type", "id", "call_id", "status")
 # These change the tools or a setting, and are not turns.
 _EXEMPT_TYPES = (
     "additional_tools",
@@ -109,6 +127,7 @@ class ResponsesBody(Body):
     type: RawValue = ABSENT
     instructions: RawValue = ABSENT
     tools: RawValue = ABSENT
+    tool_choice: RawValue = ABSENT
     store: RawValue = ABSENT
     reasoning: RawValue = ABSENT
     previous_response_id: RawValue = ABSENT
@@ -272,6 +291,60 @@ class ResponsesDialect(Dialect):
     def requires_blocks(self, message: Message) -> bool:
         return message.role == "assistant"  # it is a replayed output message
 
+    def parse_attachment(self, block: Block) -> Attachment | None:
+        return parse_file(get_fields(block)) if block.type == "input_file" else None
+
+    def list_functions(self, tool: Any) -> list[Json]:
+        if not isinstance(tool, dict):
+            return []
+        members = tool.get("tools") if tool.get("type") == "namespace" else [tool]
+        return [
+            member
+            for member in (members if isinstance(members, list) else ())
+            if isinstance(member, dict) and member.get("type") == "function"
+        ]
+
+    def get_tool_name(self, tool: Value) -> str:
+        fields = decode_fields(tool)
+        if decode_string(fields.get("type")) in ("namespace", "mcp"):
+            return ""
+        return super().get_tool_name(fields)
+
+    def extract_tool_changes(self, message: Message) -> list[ToolChange] | None:
+        if message.kind is not EXEMPT:
+            return super().extract_tool_changes(message)
+        if message.record.type != "additional_tools":
+            return None
+        changes = super().extract_tool_changes(message) or []
+        message.kind = INSTRUCTION
+        message.role = "developer"
+        message.record = ResponsesItem("developer", message.content, "message")
+        message.is_changed = True
+        return changes
+
+    def convert_hosted_calls(self, parts: list[Part], is_continuation: bool) -> bool:
+        is_changed = False
+        call_ids = set()
+        for index, part in enumerate(parts):
+            item = part.record
+            if item.type in _ORDINARY_TYPES:
+                continue
+            call_id = item.call_id if get_string(item.call_id) else item.id
+            if item.type in _SERVER_SIDE_TYPES:
+                parts[index] = _convert_to_text(part)
+            elif item.type.endswith("_call"):
+                call_ids.add(decode_string(call_id))
+                parts[index] = _convert_to_function_call(part, call_id)
+            elif item.type.endswith(("_call_output", "_search_output")):
+                # A call that the server stores keeps its type, and so must its output.
+                if is_continuation and decode_string(call_id) not in call_ids:
+                    continue
+                parts[index] = _convert_to_function_output(part, call_id)
+            else:
+                continue
+            is_changed = True
+        return is_changed
+
     def add_item_types(self, parts: list[Part]) -> bool:
         is_changed = False
         for part in parts:
@@ -326,10 +399,15 @@ class ResponsesDialect(Dialect):
     def list_advice(self, body: ResponsesBody, policy: Policy) -> list[str]:
         advice = []
         items = self.get_items(body) or []
-        if any(getattr(item, "type", "") == "additional_tools" for item in items):
+        item_types = {getattr(item, "type", "") for item in items}
+        is_repaired = "tool-declarations" in policy.repairs
+        if "additional_tools" in item_types and not is_repaired:
+            advice.append("--repair tool-declarations: the input has additional_tools")
+        if "item_reference" in item_types:
             advice.append(
-                "a `model` line in Codex's config.toml: without one it sends "
-                "additional_tools"
+                "`store: false` in the client (in the Vercel AI SDK, "
+                "providerOptions.openai.store): an item_reference needs a server that "
+                "stores items"
             )
         if is_non_empty(body.previous_response_id) and not policy.stored:
             advice.append(
@@ -369,8 +447,46 @@ def _parse_other_item(item: ResponsesItem, index: int) -> Part:
     return message
 
 
+def _get_payload(item: ResponsesItem) -> Fields:
+    """Return the fields of a hosted tool's `item` that mean something to a model."""
+    fields = get_fields(item)
+    if item.type == "image_generation_call":
+        fields.pop("result", None)  # an image in Base64
+    return {name: fields[name] for name in fields if name not in _BOOKKEEPING_FIELDS}
+
+
+def _convert_to_text(part: Part) -> Message:
+    """Convert an item that holds both a call and its outcome, or an MCP event."""
+    name = part.record.type.removesuffix("_call")
+    text = format_hosted_value(_get_payload(part.record), "hosted_call", name)
+    return build_message("user" if part.kind is RESULT else "assistant", text.string)
+
+
+def _convert_to_function_call(part: Part, call_id: Value) -> ToolCall:
+    name = part.record.type.removesuffix("_call")
+    arguments = format_readable_json(_get_payload(part.record))
+    item = ResponsesItem(
+        type="function_call", name=name, call_id=call_id, arguments=arguments
+    )
+    return ToolCall(
+        item, part.index, ASSISTANT, ABSENT, "function", call_id, name, arguments
+    )
+
+
+def _convert_to_function_output(part: Part, call_id: Value) -> ToolResult:
+    output = part.record.output
+    image_url = decode_fields(output).get("image_url")
+    if get_string(image_url):  # a screenshot
+        fields = {"type": "input_image", "image_url": image_url, "detail": "auto"}
+        output = [build_record(Block, fields)]
+    elif get_string(output) is None:
+        output = format_readable_json(_get_payload(part.record))
+    item = ResponsesItem(type="function_call_output", call_id=call_id, output=output)
+    return ToolResult(item, part.index, RESULT, output, "function", call_id, ABSENT)
+
+
 def _from_chat_message(message: Json) -> list[Json]:
-    if "role" not in message:
+    if "role" not in message or "tools" in message:
         return [message]
     role = message["role"]
     content = message.get("content")
@@ -398,6 +514,8 @@ def _from_chat_message(message: Json) -> list[Json]:
 
 
 def _from_chat_block(block: Json, role: str) -> Json:
+    if block["type"] == "file":
+        return {"type": "input_file", **block["file"]}
     if block["type"] == "image_url":
         url = block["image_url"]["url"]
         return {"type": "input_image", "image_url": url, "detail": "auto"}

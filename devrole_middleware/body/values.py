@@ -219,6 +219,15 @@ def format_json(value: Value) -> str:
     return standard_json.dumps(value, ensure_ascii=False, separators=(",", ":"))
 
 
+def view_json(value: Value) -> Raw | bytes:
+    """Return the JSON of `value` in UTF-8, with no copy if it is undecoded.
+
+    Raises:
+        TypeError: `value` is a Python object that JSON cannot represent.
+    """
+    return value if type(value) is Raw else _encode(value)
+
+
 def parse_json_like(text: str, example: Value) -> Value:
     """Return the valid JSON `text` as a value of the same form as `example`."""
     return Raw(text) if type(example) is Raw else json.decode(text)

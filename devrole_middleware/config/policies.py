@@ -14,7 +14,9 @@ from .options import OPTIONS
 # Validated values, by field of `Policy` or under `template`.
 type PolicyTable = dict[str, Any]
 
-POLICY_KEYS = ("policy", "template", *(field.name for field in fields(Policy)))
+# Only fitting sets the field that is not in the repr.
+_FIELD_NAMES = [field.name for field in fields(Policy) if field.repr]
+POLICY_KEYS = ("policy", "template", *_FIELD_NAMES)
 
 
 def parse_policy_table(value: object, directory: Path | None = None) -> PolicyTable:

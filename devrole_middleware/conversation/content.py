@@ -42,6 +42,7 @@ IMAGE_TYPES = frozenset({"image", "image_url", "input_image"})
 
 _SECONDS_BY_UNIT = {"s": 1, "m": 60, "h": 3600}
 _DEFAULT_TTL_SECONDS = 300
+_ATTRIBUTE_ESCAPES = str.maketrans({'"': "&quot;", "<": "&lt;", ">": "&gt;"})
 _TEXT_FIELDS = ("reasoning_content", "reasoning", "thinking", "refusal")
 
 
@@ -135,12 +136,22 @@ def merge_texts(texts: list[Text]) -> Text:
     return Text(string, merge_fields([text.fields for text in texts]))
 
 
-def enclose_in_tags(texts: list[Text], tag: str) -> Text:
-    """Join `texts` inside `tag`, and escape each closing tag that they contain."""
+def enclose_in_tags(
+    texts: list[Text], tag: str, attributes: Fields | None = None
+) -> Text:
+    """Join `texts` inside `tag`, and escape each closing tag that they contain.
+
+    Args:
+        attributes: Those that are non-empty strings are written in the opening tag.
+    """
+    opening = tag
+    for name, value in (attributes or {}).items():
+        if get_string(value):
+            opening += f' {name}="{decode_string(value).translate(_ATTRIBUTE_ESCAPES)}"'
     text = merge_texts(texts)
     # The text is decoded because JSON can spell any character as an escape.
     string = re.sub(rf"(?i)<(?=\s*+/\s*+{tag})", "&lt;", decode_string(text.string))
-    return Text(f"<{tag}>\n{string}\n</{tag}>", text.fields)
+    return Text(f"<{opening}>\n{string}\n</{tag}>", text.fields)
 
 
 def fold_texts(texts: list[Text], text_type: str) -> Value:

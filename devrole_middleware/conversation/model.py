@@ -12,7 +12,7 @@ unless it has changed.
 
 from collections.abc import Sequence
 from enum import StrEnum, auto
-from typing import Any, ClassVar, Final, Literal
+from typing import Any, ClassVar, Final, Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -188,6 +188,32 @@ class Instruction(Struct, gc=False):
     media: Sequence[Media]
     fields: Fields
     offset: int = 0
+
+
+class ToolChange(NamedTuple):
+    """The addition or removal of a tool, declared inside a conversation.
+
+    Attributes:
+        name: Empty for a tool that is not identified by a name.
+        definition: An entry for the request's tools; ABSENT if they already have it.
+    """
+
+    name: str
+    definition: Value = ABSENT
+    is_removal: bool = False
+
+
+class Attachment(NamedTuple):
+    """A block that holds a document, a search result or a reference to a tool.
+
+    Attributes:
+        attributes: Its title, its source and the like.
+        content: A string or blocks; None if it is binary, or not in the request.
+    """
+
+    tag: Literal["document", "search_result", "tool_reference"]
+    attributes: Fields
+    content: Value
 
 
 class SystemLocation(StrEnum):

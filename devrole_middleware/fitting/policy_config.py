@@ -31,6 +31,7 @@ class PolicyConfig:
         }
         if "repairs" in fields:  # fitted levels would enable `reasoning-effort` again
             fields["effort_levels"] = self.policy.effort_levels
+            fields["unsupported_features"] = self.policy.unsupported_features
         policy = replace(fitted_policy, **fields)
         if policy.placement == "off" and (
             policy.alternate or policy.repairs or not policy.system_role

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from ..conversation.exchanges import Conversation
 from ..policy import Policy, RepairName
-from . import content, metadata, reasoning, tool_calls, tool_results, turns
+from . import content, metadata, reasoning, tool_calls, tool_results, tools, turns
 
 
 class Repair(NamedTuple):
@@ -24,8 +24,11 @@ class Repair(NamedTuple):
 
 
 BEFORE_PLACEMENT = (
+    Repair("tool-declarations", tools.move_tool_declarations),
     Repair("billing-line", content.remove_billing_lines),
     # The form of single parts, which the later repairs rely on.
+    Repair("hosted-calls", tools.convert_hosted_calls),
+    Repair("attachments", content.convert_attachments),
     Repair("legacy-calls", tool_calls.convert_legacy_calls),
     Repair("tool-arguments", tool_calls.repair_arguments),
     Repair("content-types", content.repair_content_types),
@@ -70,24 +73,31 @@ AFTER_PLACEMENT = (
     Repair("reasoning-effort", reasoning.repair_effort_level),
     Repair("metadata-fields", metadata.repair_metadata_fields),
 )
-REPAIRS = BEFORE_PLACEMENT + AFTER_PLACEMENT
+# These read no part, and run once for a request, even if it is a batch.
+TOOL_REPAIRS = (
+    Repair("hosted-calls", tools.remove_hosted_tools),
+    Repair("tool-choice", tools.repair_tool_choice),
+    Repair("tool-schemas", tools.repair_schemas),
+)
+REPAIRS = BEFORE_PLACEMENT + AFTER_PLACEMENT + TOOL_REPAIRS
 # These discard content.
 LOSSY_REPAIR_NAMES = frozenset(
     {"unsupported-reasoning", "encrypted-reasoning", "unsupported-images"}
 )
+LOSSY_FEATURES = frozenset({"binary-files", "hosted-tools"})
 
 
 @lru_cache
-def select_repairs(policy: Policy) -> tuple[list[Repair], list[Repair]]:
-    """Return the repairs that `policy` enables: before placement, and after it."""
+def select_repairs(policy: Policy) -> tuple[list[Repair], ...]:
+    """Return the repairs that `policy` enables in each of the three groups."""
     names: set[str] = set(policy.repairs)
     if policy.alternate:
         names |= {"alternate", "user-first", "assistant-runs"}
     if not policy.system_role:  # no provider deletes a billing line from a note
         names.add("billing-line")
-    return (
-        [repair for repair in BEFORE_PLACEMENT if repair.name in names],
-        [repair for repair in AFTER_PLACEMENT if repair.name in names],
+    return tuple(
+        [repair for repair in group if repair.name in names]
+        for group in (BEFORE_PLACEMENT, AFTER_PLACEMENT, TOOL_REPAIRS)
     )
 
 

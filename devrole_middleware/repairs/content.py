@@ -12,14 +12,17 @@ from ..body.values import (
     format_json,
     get_json_type,
     get_string,
+    is_non_empty,
     is_null,
     join_paragraphs,
 )
 from ..conversation.content import (
     Text,
     build_text_block,
+    enclose_in_tags,
     is_billing_line,
     parse_content,
+    to_readable_content,
 )
 from ..conversation.exchanges import PAIRED_TYPES, Conversation
 from ..conversation.model import (
@@ -28,12 +31,14 @@ from ..conversation.model import (
     INSTRUCTION,
     RESULT,
     USER,
+    Attachment,
     Message,
     Part,
     ToolResult,
 )
 
 REMOVED_IMAGE = "[An image was removed, because this model does not accept images.]"
+REMOVED_FILE = "[A file was removed, because this model does not accept its format.]"
 
 # A gateway may have joined more text to the line. So a pair must end with a semicolon
 # or the line, and all but the first must have one of Claude Code's keys, which start
@@ -106,18 +111,69 @@ def remove_images(conversation: Conversation) -> bool:
 
     An image there was just attached. It stays, so the user sees the backend's error.
     """
-    last_turn = None
-    for part in reversed(conversation.parts):
-        if part.kind is not INSTRUCTION and part.kind is not EXEMPT:
-            last_turn = part
-            break
+    final_user_turn = _find_final_user_turn(conversation.parts)
     is_changed = False
     for part in conversation.parts:
-        if part is last_turn and part.kind is USER:
+        if part is final_user_turn:
             continue
         if _has_role(part) and conversation.dialect.replace_images(part, REMOVED_IMAGE):
             is_changed = True
     return is_changed
+
+
+def _find_final_user_turn(parts: list[Part]) -> Part | None:
+    for part in reversed(parts):
+        if part.kind is not INSTRUCTION and part.kind is not EXEMPT:
+            return part if part.kind is USER else None
+    return None
+
+
+def convert_attachments(conversation: Conversation) -> bool:
+    """Replace each attachment with its text, inside tags.
+
+    A binary file gets a placeholder, except in a final user turn, as an image does.
+    """
+    dialect = conversation.dialect
+    features = conversation.policy.unsupported_features
+    final_user_turn = _find_final_user_turn(conversation.parts)
+    is_changed = False
+    for part in conversation.parts:
+        if get_json_type(part.content) is not list:
+            continue
+        blocks = []
+        has_attachment = False
+        for block in decode_blocks(part.content):
+            attachment = dialect.parse_attachment(block)
+            if attachment is None:
+                is_converted = False
+            elif attachment.content is None:
+                is_converted = (
+                    "binary-files" in features and part is not final_user_turn
+                )
+            else:
+                is_converted = attachment.tag in features
+            if attachment and is_converted:
+                text_type = dialect.get_text_type(part)
+                blocks += _build_attachment_blocks(attachment, block, text_type)
+                has_attachment = True
+            else:
+                blocks.append(block)
+        if has_attachment:
+            part.set_content(blocks)
+            is_changed = True
+    return is_changed
+
+
+def _build_attachment_blocks(
+    attachment: Attachment, block: Block, text_type: str
+) -> list[Block]:
+    """Return a text block for the `attachment` in `block`, and then its images."""
+    content = REMOVED_FILE if attachment.content is None else attachment.content
+    texts, other_blocks = parse_content(to_readable_content(content))
+    text = enclose_in_tags(texts, attachment.tag, attachment.attributes)
+    has_breakpoint = is_non_empty(block.cache_control)
+    text.fields = {"cache_control": block.cache_control} if has_breakpoint else {}
+    return [build_text_block(text_type, text), *other_blocks]
 
 
 def _has_role(part: Part) -> bool:

@@ -255,6 +255,8 @@ def test_advice_names_each_known_cause():
     assert len(list_advice(body, Policy(stored=True))) == 1
     assert len(list_advice(body, Policy(stored=False))) == 2
     assert list_advice(parse_responses_body(), Policy(stored=False)) == []
+    body = parse_responses_body(input=[{"type": "item_reference", "id": "a"}])
+    assert "`store: false`" in list_advice(body, Policy(stored=False))[0]
 
 
 @pytest.mark.parametrize(

@@ -95,7 +95,7 @@ def test_file_sets_gateway_options(config_path):
 
 def test_every_argument_and_policy_field_is_declared():
     names = {*Options.__annotations__, *(field.name for field in fields(Policy))}
-    assert set(OPTIONS) == names - {"policy"}
+    assert set(OPTIONS) == names - {"policy", "unsupported_features"}
 
 
 @pytest.mark.parametrize("option", OPTIONS.values(), ids=list(OPTIONS))

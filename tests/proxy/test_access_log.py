@@ -90,7 +90,7 @@ async def test_check_command_quotes_model_and_omits_query(start_servers, get_log
 async def test_rejection_names_known_cause(start_servers, get_log_line):
     proxy, _ = await start_servers(send_status)
     line = await get_log_line(proxy, build_request("XU", "responses"), api="responses")
-    assert "Codex's config.toml" in line
+    assert "--repair tool-declarations" in line
 
 
 @pytest.mark.parametrize("is_compressed", [False, True])
