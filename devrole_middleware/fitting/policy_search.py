@@ -10,8 +10,8 @@ A search has two phases:
 2. Probes with instructions are rendered under each placement, least invasive first,
    until one passes them all.
 
-A change is the name of a repair, or of the field `placement`, `system_role` or
-`alternate`.
+A change is the name of a repair, of one feature of a repair that has several, or of the
+field `placement`, `system_role` or `alternate`.
 """
 
 import re
@@ -22,8 +22,8 @@ from itertools import compress, zip_longest
 from typing import NamedTuple
 
 from ..apis import DIALECTS
-from ..policy import REPAIR_NAMES, Placement, Policy
-from ..repairs import LOSSY_REPAIR_NAMES
+from ..policy import FEATURES_BY_REPAIR, REPAIR_NAMES, Placement, Policy
+from ..repairs import LOSSY_FEATURES, LOSSY_REPAIR_NAMES
 from .probe_runner import ProbeRunner, RenderRequests
 from .probes import (
     INSTRUCTION_CODES,
@@ -33,6 +33,7 @@ from .probes import (
     describe_roles,
 )
 from .repair_probes import REPAIR_PROBES
+from .tool_probes import build_probe_groups
 
 type _ProbesByChange = dict[str, list[Probe]]
 
@@ -50,6 +51,7 @@ _REASONING_VARIANTS = (
     ("reasoning-rename",),
     ("reasoning-fields", "missing-reasoning"),
 )
+TOOL_TEMPLATE_ADVICE = "for tools, serve a model or a chat template that supports them"
 
 
 class Limitation(StrEnum):
@@ -114,6 +116,7 @@ async def search_policy(
     for names in (lossless_changes, lossy_changes):
         turn_probes = _get_repair_probes(runner, names, has_system=False)
         policy = await _select_changes(runner, turn_probes, policy)
+    policy = await _select_tool_changes(runner, changes, policy)
     policy = await _select_effort_levels(runner, policy)
     limitations = _list_limitations(runner, policy)
 
@@ -153,7 +156,13 @@ def list_changes(*, allow_lossy: bool, fixed_fields: Set[str]) -> list[str]:
     for name in reversed(REPAIR_NAMES):
         if name in LOSSY_REPAIR_NAMES and not allow_lossy:
             continue
-        if name != "reasoning-effort" or "effort_levels" not in fixed_fields:
+        if name in FEATURES_BY_REPAIR:
+            changes += [
+                feature
+                for feature in reversed(FEATURES_BY_REPAIR[name])
+                if allow_lossy or feature not in LOSSY_FEATURES
+            ]
+        elif name != "reasoning-effort" or "effort_levels" not in fixed_fields:
             changes.append(name)
     # Token counts do not show that its blank turns make a template repeat the tools.
     changes.sort(key=lambda name: name not in (*fields, "call-text"))
@@ -176,12 +185,19 @@ def apply_changes(policy: Policy, changes: Iterable[str]) -> Policy:
         placement = "hoist"
     elif changes and placement == "off":
         placement = "keep"
+    repairs = {*policy.repairs, *(name for name in REPAIR_NAMES if name in changes)}
+    features = set(policy.unsupported_features)
+    for name, choices in FEATURES_BY_REPAIR.items():
+        if not changes.isdisjoint(choices):
+            repairs.add(name)
+            features |= changes.intersection(choices)
     return replace(
         policy,
         placement=placement,
         system_role=policy.system_role and "system_role" not in changes,
         alternate=policy.alternate or "alternate" in changes,
-        repairs={*policy.repairs, *(name for name in REPAIR_NAMES if name in changes)},
+        repairs=repairs,
+        unsupported_features=features,
         effort_levels=set() if "reasoning-effort" in changes else policy.effort_levels,
     )
 
@@ -247,6 +263,36 @@ async def _select_changes(
         ):
             changes.remove(change)
     return apply_changes(base_policy, changes)
+
+
+async def _select_tool_changes(
+    runner: ProbeRunner, changes: list[str], policy: Policy
+) -> Policy:
+    """Return `policy` with the changes to tools and attachments that are needed."""
+    prints_tools = await runner.detect_tool_definitions(policy)
+    failing_probes = {}
+    for group in build_probe_groups(runner.api):
+        probes = {
+            change: probe
+            for change, probe in group.items()
+            if change in changes
+            and apply_changes(policy, [change]) != policy
+            and (prints_tools or not probe.tools)
+            and (not probe.apis or runner.api in probe.apis)
+        }
+        for change in await runner.find_failing_probes(probes, policy):
+            failing_probes[change] = probes[change]
+
+    candidate = apply_changes(policy, failing_probes)
+    useless_changes = []
+    combinable_probes = {}
+    for change, probe in failing_probes.items():
+        if probe.is_combinable:
+            combinable_probes[change] = probe
+        elif not await runner.is_rendered(probe, candidate):
+            useless_changes.append(change)
+    useless_changes += await runner.find_failing_probes(combinable_probes, candidate)
+    return apply_changes(policy, failing_probes.keys() - useless_changes)
 
 
 async def _select_effort_levels(runner: ProbeRunner, policy: Policy) -> Policy:

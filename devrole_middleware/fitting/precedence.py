@@ -4,10 +4,11 @@ from copy import replace
 from typing import TYPE_CHECKING
 
 from ..policy import Policy
-from ..repairs import LOSSY_REPAIR_NAMES
+from ..repairs import LOSSY_FEATURES, LOSSY_REPAIR_NAMES
 from .backend import FailureKind, ModelKey
 from .model_families import apply_model_family, find_model_family
 from .policy_config import PolicyConfig
+from .policy_search import TOOL_TEMPLATE_ADVICE, Limitation
 from .providers import get_provider_placement
 from .resolution import PolicySource, Resolution
 
@@ -33,7 +34,12 @@ def resolve_from_profile(
     limitations = tuple(sorted(result.limitations))
     if limitations:
         reason += f"; the model cannot render {', or '.join(limitations)}"
-    lossy_repairs = sorted(policy.repairs & LOSSY_REPAIR_NAMES)
+    if Limitation.TOOL_RESULTS in limitations:
+        reason += f" ({TOOL_TEMPLATE_ADVICE})"
+    lossy_repairs = [
+        *sorted(policy.repairs & LOSSY_REPAIR_NAMES),
+        *sorted(policy.unsupported_features & LOSSY_FEATURES),
+    ]
     if lossy_repairs:
         reason += f"; repairs that discard content: {', '.join(lossy_repairs)}"
     return Resolution(

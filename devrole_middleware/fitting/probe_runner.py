@@ -1,7 +1,7 @@
 """Renders probes under a policy, with as few requests as possible."""
 
 import re
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 
 from msgspec import json
 
@@ -27,6 +27,7 @@ from .probes import (
 type RenderRequests = Callable[[list[Json]], Awaitable[list[RenderResult]]]
 
 _MIN_COMBINED_PROBE_COUNT = 4
+_MAX_UNSPLIT_PROBE_COUNT = 7
 _MARKER_PATTERN = re.compile(MARKER_PATTERN.pattern.encode())
 
 
@@ -81,6 +82,14 @@ class ProbeRunner:
         if isinstance(prompt, str):
             self.prints_arguments = ARGUMENT_VALUE in prompt
             self.tool_copy_count = max(1, prompt.count(TOOL_DESCRIPTION))
+
+    async def detect_tool_definitions(self, policy: Policy) -> bool:
+        """Return whether the template prints tools. Some do so, but render no call."""
+        if self.supports_tools or not self.has_prompts:
+            return self.supports_tools
+        body = self.encode_probe(build_probe("U")._replace(tools=TOOLS), policy)
+        [prompt] = await self.render_bodies([body])
+        return isinstance(prompt, str) and TOOL_DESCRIPTION in prompt
 
     async def render_bodies(self, bodies: Sequence[bytes]) -> list[RenderResult]:
         new_bodies = [
@@ -159,6 +168,38 @@ class ProbeRunner:
             if not error and not self._verify_prompt(probe, result):
                 self._errors[_get_structure(body)] = ""
                 self._results[body] = result
+
+    async def find_failing_probes(
+        self, probes: Mapping[str, Probe], policy: Policy
+    ) -> list[str]:
+        """List the names of the `probes` that fail, with one request if possible.
+
+        If the result does not show which ones fail, they are rendered in two halves,
+        or alone if there are few.
+        """
+        if len(probes) > 1:
+            combined_probe, prefixes = combine_probes(list(probes.values()))
+            body = self.encode_probe(combined_probe, policy)
+            [result] = await self.render_bodies([body])
+            request = json.decode(body)
+            failing_names = [
+                name
+                for name, prefix in zip(probes, prefixes, strict=True)
+                if find_render_error(result, request, self.api, marker_prefix=prefix)
+                or self._verify_prompt(probes[name], result)
+            ]
+            is_prompt = self.has_prompts and isinstance(result, str) and result != ""
+            if is_prompt or not failing_names:
+                return failing_names
+        if len(probes) > _MAX_UNSPLIT_PROBE_COUNT:
+            entries = list(probes.items())
+            middle = (len(entries) - 1) // 2
+            return [
+                *await self.find_failing_probes(dict(entries[:middle]), policy),
+                *await self.find_failing_probes(dict(entries[middle:]), policy),
+            ]
+        errors = await self.find_errors(list(probes.values()), policy)
+        return [name for name, error in zip(probes, errors, strict=True) if error]
 
     def _find_tool_error(self, body: bytes, result: RenderResult) -> str:
         if isinstance(result, Rejection):

@@ -21,6 +21,8 @@ from ..request import parse_request, rewrite_request
 
 INSTRUCTION_CODES = "SKDL"
 CALL_CODES = "CXP"
+# The code of a marker in a tool's definition, which may be anywhere in the prompt.
+DEFINITION_CODE = "p"
 MARKER_PATTERN = re.compile(r"mark\d+[a-z][12]")
 TOOL_NAME = "weather"
 TOOL_DESCRIPTION = "Forecasts rain"
@@ -105,14 +107,18 @@ def combine_probes(probes: Sequence[Probe]) -> tuple[Probe, list[str]]:
     Returns that probe, and the prefix that the markers of each part have in it.
     """
     numbers = [str(number) for number in range(10, 10 + len(probes))]
-    messages = []
+    messages: list[Json] = []
+    tools: dict[str, Json] = {}
+    fields: Json = {}
     for number, probe in zip(numbers, probes, strict=True):
-        text = json.encode([*probe.messages, build_message(9, "A")]).decode()
-        messages += json.decode(_NUMBERED_NAME.sub(number, text))
-    tools = {tool["function"]["name"]: tool for each in probes for tool in each.tools}
-    return Probe(messages[:-1], list(tools.values())), [
-        f"mark{number}" for number in numbers
-    ]
+        text = json.encode([[*probe.messages, build_message(9, "A")], probe.tools])
+        new_messages, new_tools = json.decode(_NUMBERED_NAME.sub(number, text.decode()))
+        if len(probe.messages) > 1 or not messages:  # else only its tools matter
+            messages += new_messages
+        tools |= {tool["function"]["name"]: tool for tool in new_tools}
+        fields |= probe.request_fields or {}
+    combined_probe = Probe(messages[:-1], list(tools.values()), request_fields=fields)
+    return combined_probe, [f"mark{number}" for number in numbers]
 
 
 def build_marker(index: int, role_code: str, part: int = 1) -> str:
@@ -216,7 +222,7 @@ def find_render_error(
     for marker in markers:
         if rendered_counts[marker] == 0:
             return "silently drops a message's text"
-        if rendered_counts[marker] > 1:
+        if rendered_counts[marker] > 1 and marker[-2] != DEFINITION_CODE:
             return "repeats a message's text"
 
     # The system prompt may be anywhere. Moving later text invalidates the prefix cache.
@@ -229,7 +235,8 @@ def find_render_error(
     ordered_markers = [
         marker
         for marker in find_markers(items)
-        if marker.startswith(marker_prefix) and marker[-2] not in _MODEL_CODES
+        if marker.startswith(marker_prefix)
+        and marker[-2] not in _MODEL_CODES + DEFINITION_CODE
     ]
     if (
         list(filter(set(ordered_markers).__contains__, rendered_markers))

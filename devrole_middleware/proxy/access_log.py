@@ -7,6 +7,7 @@ from ..apis import DIALECTS
 from ..errors import RequestError
 from ..fitting.learning.advice import format_check_command
 from ..fitting.learning.rejections import REJECTION_STATUSES
+from ..fitting.policy_search import TOOL_TEMPLATE_ADVICE, Limitation
 from ..pipeline import ProcessedRequest
 from ..request import RewriteResult, parse_request
 from ..role_sequence import format_role_sequence
@@ -112,7 +113,10 @@ class AccessLogger:
         missing_features = list_missing_features(processed)
         if missing_features:
             features = ", or ".join(missing_features)
-            return [f"No policy lets this model render {features}"]
+            sentence = f"No policy lets this model render {features}"
+            if Limitation.TOOL_RESULTS in missing_features:
+                sentence += f" ({TOOL_TEMPLATE_ADVICE})"
+            return [sentence]
         remedies = DIALECTS[api].list_advice(request.body, resolution.policy)
         url = self._upstream.base_url
         if self._upstream.query:

@@ -62,6 +62,11 @@ def test_lenient_backend_gets_no_repair_in_few_distinct_renders(api):
     assert len(set(backend.bodies)) == len(backend.bodies) <= 55
 
 
+def test_backend_that_supports_everything_is_not_rewritten():
+    result = ScriptedBackend().find_policy(supports_developer_role=True)
+    assert result.policy == Policy("off")
+
+
 @pytest.mark.parametrize("api", APIS)
 def test_search_finds_mistral_nemo_policy_on_each_api(api):
     policy, error, _ = search_template("mistral_nemo", api)
@@ -73,7 +78,11 @@ def test_search_finds_mistral_nemo_policy_on_each_api(api):
 def test_template_without_tools_has_limitation_and_no_tool_repair():
     result = search_template("gemma3")
     assert result.limitations == {Limitation.TOOL_RESULTS}
-    assert result.policy == Policy(alternate=True, repairs={"system-blocks"})
+    assert result.policy == Policy(
+        alternate=True,
+        repairs={"system-blocks", "attachments"},
+        unsupported_features={"document", "binary-files"},
+    )
 
 
 @pytest.mark.parametrize("allow_lossy", [True, False])

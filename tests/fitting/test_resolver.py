@@ -57,6 +57,7 @@ def test_choice_is_logged_once_with_limitations():
     [line] = harness.log_lines
     assert line.startswith(f"Policy for 'm' on chat: {resolution.policy} (llama.cpp")
     assert "cannot render tool calls and results" in line
+    assert "serve a model or a chat template that supports them" in line
     assert Limitation.TOOL_RESULTS in resolution.limitations
 
 

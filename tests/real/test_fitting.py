@@ -2,6 +2,7 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from copy import replace
 from functools import partial
 from pathlib import Path
 from time import sleep
@@ -105,7 +106,9 @@ def test_emulated_converter_gives_the_real_policy(servers, api):
     _, llama, _ = servers
     fetch_prompt = partial(fetch_llama_prompt, llama, llama)
     expected, actual = search_policy_twice(fetch_prompt, LlamaCpp(), llama.url, api)
-    assert actual == expected
+    # Only a generation parses the grammar, so this feature is learned and not probed.
+    features = expected.unsupported_features - {"large-counts"}
+    assert actual == replace(expected, unsupported_features=features)
 
 
 @pytest.mark.parametrize(("template_name", "feature"), LOOP_CASES)

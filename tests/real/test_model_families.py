@@ -62,6 +62,8 @@ def test_row_is_the_portable_part_of_what_its_templates_need(family):
     alternate = any(policy.alternate for policy in policies)
     if alternate or "call-text" in repairs:
         repairs = repairs - {"call-text"} | {"call-text-result"}
+    # These depend on the server's converter, which a name does not identify.
+    repairs -= {"tool-schemas", "tool-declarations", "attachments"}
     assert family.requirements == Policy(
         system_role=all(policy.system_role for policy in policies),
         alternate=alternate,

@@ -4,6 +4,7 @@ A search sends synthetic requests, in these steps:
 
 1. The rejected structure. If it is accepted, it was not the cause.
 2. One user message with the request's top-level fields, such as its effort level.
+   Then one with its tools and its tool choice, if a repair could change them.
 3. The structure without the changes that the model's name made.
 4. A plain conversation with a system prompt. Only this step can give up the system
    role, and only step 2 can change a field, because those changes alter every request.
@@ -24,7 +25,15 @@ from math import ceil
 from msgspec import json
 
 from ...apis import DIALECTS, Completion, Json
-from ...policy import EFFORT_LEVELS, METADATA_FIELDS, OUTPUT_LIMIT_FIELDS, Policy
+from ...policy import (
+    DROPPED_SCHEMA_FEATURES,
+    EFFORT_LEVELS,
+    FEATURES_BY_REPAIR,
+    METADATA_FIELDS,
+    OUTPUT_LIMIT_FIELDS,
+    REJECTED_SCHEMA_FEATURES,
+    Policy,
+)
 from ..backend import ProbeError
 from ..policy_search import apply_changes, list_change_sets, list_changes
 from ..probes import (
@@ -42,6 +51,7 @@ _MAX_REQUEST_COUNT = 38
 # The rejections that must follow those which led to a change, before it is learned.
 _CONFIRMATION_COUNT = 2
 _FIELD_REPAIRS = frozenset({"reasoning-effort", "metadata-fields"})
+_TOOL_CHANGES = ("tool-choice", *FEATURES_BY_REPAIR["tool-schemas"])
 _POLICY_FIELDS = ("system_role", "alternate", "placement")
 
 
@@ -61,6 +71,7 @@ class _RequestLimitError(Exception):
 def list_strictest_policies(policy: Policy, fixed_fields: Set[str]) -> list[Policy]:
     """List policies that between them make every change that a search could make."""
     changes = list_changes(allow_lossy=False, fixed_fields=fixed_fields)
+    changes = [name for name in changes if name not in DROPPED_SCHEMA_FEATURES]
     change_sets = list_change_sets(changes) + _list_field_change_sets(fixed_fields)
     return [_apply_changes(policy, change_set) for change_set in change_sets]
 
@@ -144,6 +155,7 @@ class PolicySearch:
         """Run steps 2 to 6. The result applies if they leave the policy unchanged."""
         structure = self._request.body
         await self._fit_fields()
+        await self._fit_tools()
         if await self._is_accepted(structure, self._policy):
             return NoPolicy.STRUCTURE_ACCEPTED
         plain_body = self._rewrite_request(self._build_request("U"), self._policy)
@@ -155,6 +167,7 @@ class PolicySearch:
             return NoPolicy.NO_TOKEN_COUNTS
 
         changes = [name for name in self._changes if name not in _FIELD_REPAIRS]
+        changes = [name for name in changes if name not in _TOOL_CHANGES]
         repairs = [name for name in changes if name not in _POLICY_FIELDS]
         system_changes = [name for name in changes if name == "system_role"] + repairs
         # Gemma 3 drops a system prompt's second block, and Mistral Nemo drops all of
@@ -195,6 +208,18 @@ class PolicySearch:
             levels.add(DIALECTS[self._api].get_effort_level(request))
             await self._select_effort_levels(request, levels - {rejected_level})
 
+    async def _fit_tools(self) -> None:
+        """Repair the tools that are rejected even with one user message."""
+        if self._request.tool_fields:
+            request = self._build_request("U") | self._request.tool_fields
+            names = ("tool-choice", *REJECTED_SCHEMA_FEATURES)
+            changes = [name for name in self._changes if name in names]
+            # With `tool-choice`, the other tools and their defects would disappear.
+            schema_changes = [name for name in changes if name != "tool-choice"]
+            await self._fit_request(
+                request, [schema_changes, changes], _CONFIRMATION_COUNT + 1
+            )
+
     async def _select_effort_levels(self, request: Json, levels: set[str]) -> None:
         """Replace the removal of the effort level by the nearest accepted one."""
         removing_policy = self._policy
@@ -209,7 +234,11 @@ class PolicySearch:
     async def _remove_name_changes(self, unnamed_policy: Policy) -> None:
         """Undo the changes of the model's name, if they cause the rejection."""
         structure = self._request.body
-        field_repairs = self._policy.repairs & _FIELD_REPAIRS
+        field_repairs = self._policy.repairs & {
+            *_FIELD_REPAIRS,
+            "tool-choice",
+            "tool-schemas",
+        }
         policy = replace(
             self._policy,
             system_role=unnamed_policy.system_role,

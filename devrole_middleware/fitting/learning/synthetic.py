@@ -28,6 +28,7 @@ from ...body.values import (
 from ...conversation.content import IMAGE_TYPES, TEXT_TYPES, is_billing_line
 from ...conversation.model import (
     EXEMPT,
+    INSTRUCTION,
     OTHER,
     REASONING,
     Message,
@@ -38,6 +39,7 @@ from ...conversation.model import (
 from ...errors import RequestError
 from ...policy import EFFORT_LEVELS, OUTPUT_LIMIT_FIELDS, Policy
 from ...repairs.metadata import is_removable
+from ...repairs.tools import list_tools
 from ...request import ParsedRequest
 from ..probes import (
     ARGUMENT_VALUE,
@@ -48,6 +50,8 @@ from ..probes import (
     build_probe,
     build_probe_request,
 )
+from ..tool_probes import HOSTED_CALL_ITEM, TEXT_FILE, build_declaration
+from .synthetic_tools import copy_suspect_tools
 from .token_counts import set_output_limit
 
 MAX_OBJECT_COUNT = 5000
@@ -96,6 +100,28 @@ _NULLABLE_FIELDS = {
     *("id", "call_id", "tool_call_id", "tool_use_id"),
     *("refusal", "audio", "annotations"),
 }
+_TEXT_FILE = {"filename": "a.txt", **TEXT_FILE}
+_STAND_IN_BY_BLOCK_TYPE: dict[object, Json] = {
+    "file": {"file": _TEXT_FILE},
+    "input_file": _TEXT_FILE,
+    "document": {"source": {"type": "text", "media_type": "text/plain", "data": "a"}},
+    "search_result": {
+        "source": "a",
+        "title": "a",
+        "content": [{"type": "text", "text": "a"}],
+    },
+    "tool_reference": {"tool_name": TOOL_NAME},
+    "server_tool_use": {"id": "", "name": "web_search", "input": {}},
+    "web_search_tool_result": {"tool_use_id": "", "content": []},
+}
+_SHELL_ITEMS: list[Json] = [
+    {
+        "type": "local_shell_call",
+        "status": "completed",
+        "action": {"type": "exec", "command": ["ls"], "env": {}},
+    },
+    {"type": "local_shell_call_output", "output": "a"},
+]
 _METADATA_PLACEHOLDERS: Json = {
     "client_metadata": {"user_id": "devrole"},
     "metadata": {"user_id": "devrole"},
@@ -113,6 +139,7 @@ class SyntheticRequest(NamedTuple):
     Attributes:
         body: A body with no `model`, in which a marker replaces each text.
         fields: The top-level fields of `body` that a policy can change.
+        tool_fields: Its tools and its tool choice, if a policy can change them.
         limit_fields: The names that a chat request gives its output limit.
         signed_request: If the client's history has signatures, which cannot be copied:
             a well-formed conversation that also lacks them.
@@ -123,6 +150,7 @@ class SyntheticRequest(NamedTuple):
     fields: Json
     limit_fields: tuple[str, ...] = ()
     signed_request: Json | None = None
+    tool_fields: Json | None = None
 
     def add_output_limit(self, body: Json) -> Json:
         """Return a copy of `body` with the smallest limit, in the client's field."""
@@ -144,13 +172,14 @@ def build_synthetic_request(request: ParsedRequest) -> SyntheticRequest | None:
     client_fields = get_fields(request.body)
     tools = TOOLS if is_non_empty(client_fields.get("tools")) else []
     body = dialect.from_chat([], tools, 1)
-    copier = _StructureCopier()
+    copier = _StructureCopier(dialect)
     try:
         system_prompt = dialect.get_system_prompt(request.body)
         if not is_null(system_prompt):
             body[dialect.system_field] = copier.copy_content(system_prompt, "S")
         parts = copier.copy_parts(dialect.parse_items(items, 0, len(items)))
         fields = _copy_request_fields(dialect, client_fields)
+        tool_fields = _copy_tool_fields(request, copier.declared_tools)
     except (RequestError, RecursionError, *DECODE_ERRORS):
         return None
     if not parts or copier.object_count > MAX_OBJECT_COUNT:
@@ -164,8 +193,22 @@ def build_synthetic_request(request: ParsedRequest) -> SyntheticRequest | None:
             probe.messages[1]["reasoning_content"] = _REASONING_TEXT
         signed_request = build_probe_request(probe, dialect.api)
     limit_fields = tuple(name for name in OUTPUT_LIMIT_FIELDS if name in client_fields)
-    body = json.decode(encode_json(body | fields))
-    return SyntheticRequest(dialect.api, body, fields, limit_fields, signed_request)
+    body = json.decode(encode_json(body | fields | tool_fields))
+    return SyntheticRequest(
+        dialect.api, body, fields, limit_fields, signed_request, tool_fields
+    )
+
+
+def _copy_tool_fields(request: ParsedRequest, declared_tools: list[Value]) -> Json:
+    """Return the tools and the tool choice; nothing if no backend would reject them."""
+    dialect = request.dialect
+    tools = copy_suspect_tools(dialect, [*list_tools(request.body), *declared_tools])
+    fields = {}
+    if dialect.get_chosen_name(request.body):
+        fields = dialect.build_tool_choice(TOOL_NAME)
+    if tools or fields:
+        fields["tools"] = dialect.from_chat([], [*TOOLS, *tools], 1)["tools"]
+    return fields
 
 
 def _copy_request_fields(dialect: Dialect, client_fields: Fields) -> Json:
@@ -189,7 +232,9 @@ class _StructureCopier:
     therefore gets no marker.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, dialect: Dialect) -> None:
+        self._dialect = dialect
+        self.declared_tools: list[Value] = []
         self.object_count = 0
         self.has_signatures = False
         self._marker_count = 0
@@ -197,21 +242,57 @@ class _StructureCopier:
         self._speaker_indexes: dict[str, int] = {}
 
     def copy_parts(self, parts: list[Part]) -> list[Part]:
-        """Edit `parts` in place, and return those that are of a known kind."""
-        parts = [part for part in parts if _is_reproducible(part)]
+        """Return the `parts` of a known kind, edited in place or replaced."""
         # A holder that has only results is not a part itself.
         holders = {part.holder for part in parts if isinstance(part, ToolResult)}
         for holder in holders.difference(parts):
             if holder:
                 self._edit_message(holder)
+        new_parts = []
         for part in parts:
+            if isinstance(part, Message):
+                stand_ins = self._build_stand_ins(part)
+                new_parts += stand_ins
+                if stand_ins and not is_non_empty(part.content):
+                    continue
+            if not _is_reproducible(part):
+                continue
             if isinstance(part, ToolCall):
                 self._edit_call(part)
             elif isinstance(part, ToolResult):
                 self._edit_result(part)
             else:
                 self._edit_message(part)
-        return parts
+            new_parts.append(part)
+        return new_parts
+
+    def _build_stand_ins(self, message: Message) -> list[Part]:
+        """Build fixed parts if `message` declares tools, or calls a hosted one."""
+        dialect = self._dialect
+        item_type = decode_string(get_fields(message.record).get("type"))
+        items: list[Json] = []
+        if item_type.endswith("_call"):
+            item_id = f"hosted{self.object_count}"
+            items = [HOSTED_CALL_ITEM | {"id": f"ws_{item_id}"}]
+            if message.opaque_call_ids:
+                ids = {"id": f"lsh_{item_id}", "call_id": item_id}
+                items = [item | ids for item in _SHELL_ITEMS]
+        elif message.kind in (INSTRUCTION, EXEMPT):
+            changes = dialect.extract_tool_changes(message)
+            if changes is not None:
+                self.declared_tools += [
+                    change.definition
+                    for change in changes
+                    if change.definition is not ABSENT
+                ]
+                function = TOOLS[0]["function"] | {"name": f"added{self.object_count}"}
+                tool = TOOLS[0] | {"function": function}
+                items = [build_declaration(dialect.api, tool)]
+        if not items:
+            return []
+        self.object_count += len(items)
+        body = dialect.scanner.read_fields({dialect.items_field: items})
+        return dialect.parse_items(dialect.get_items(body) or [], 0, len(items))
 
     def copy_content(self, content: Value, role_code: str | None) -> Value:
         """Copy a text, or a list of blocks less those of unknown types."""
@@ -238,7 +319,27 @@ class _StructureCopier:
                 if text is not None:
                     copy = copy.__replace__(text=self.copy_content(text, code))
                 blocks.append(copy)
+            else:
+                blocks += self._build_stand_in_blocks(block)
         return blocks
+
+    def _build_stand_in_blocks(self, block: Any) -> list[Any]:
+        """Build a fixed block for an attachment, or a hosted tool's call or result."""
+        block_type = block.type or ""
+        if block_type.endswith("_tool_use"):
+            block_type = "server_tool_use"
+        elif block_type.endswith("_tool_result"):
+            block_type = "web_search_tool_result"
+        attachment = self._dialect.parse_attachment(block)
+        # Only a lossy repair, which is never learned, removes a binary file.
+        is_binary = attachment and attachment.content is None
+        if is_binary or block_type not in _STAND_IN_BY_BLOCK_TYPE:
+            return []
+        self.object_count += 1
+        fields = {"type": block_type, **_STAND_IN_BY_BLOCK_TYPE[block_type]}
+        for name in fields.keys() & {"id", "tool_use_id"}:
+            fields[name] = "srvtoolu_" + (self._replace_id(getattr(block, name)) or "")
+        return [build_record(block, fields)]
 
     def _edit_message(self, message: Message) -> None:
         name = decode_string(message.record.name)

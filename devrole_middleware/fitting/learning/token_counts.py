@@ -15,6 +15,7 @@ from msgspec import json
 from ...apis import DIALECTS, Completion, Json
 from ..backend import HTTPResponse, ProbeError
 from ..probes import (
+    DEFINITION_CODE,
     MARKER_PATTERN,
     Rejection,
     RenderResult,
@@ -128,7 +129,11 @@ class TokenCountRenderer:
             late_markers = find_markers(
                 [item for item in messages[1:] if item["role"] in _INSTRUCTION_ROLES]
             )
-            markers = [marker for marker in markers if marker not in late_markers]
+            markers = [
+                marker
+                for marker in markers
+                if marker not in late_markers or marker[-2] == DEFINITION_CODE
+            ]
         return " ".join(markers)
 
     async def classify_request(self, request: Json) -> Measurement:
@@ -140,7 +145,11 @@ class TokenCountRenderer:
             return Measurement(Outcome.REJECTED, growth.message)
         if not self.has_token_counts:
             return Measurement(Outcome.UNKNOWN, "the response reports no usage")
-        text_count = sum(marker in padded_markers for marker in markers)
+        # A repair copies a schema into a description, and one copy is enough.
+        text_count = sum(
+            1 if marker[-2] == DEFINITION_CODE else markers.count(marker)
+            for marker in padded_markers
+        )
         expected_growth = text_count * self._padding_token_count
         if growth > expected_growth - self._padding_token_count / 2:
             return Measurement(Outcome.ACCEPTED)

@@ -100,7 +100,7 @@ class InferenceServer(ABC):
         is_trusted = self.is_emulation_verified and isinstance(prompt, str)
         if not self.count_path or (is_trusted and _is_plain(request, session.api)):
             return prompt
-        if is_trusted:
+        if is_trusted and {*find_markers(request)} <= {*find_markers(prompt)}:
             token_count = await self._count_request_tokens(session, request)
             return token_count if isinstance(token_count, Rejection) else prompt
         return await self._correct_prompt(session, request, prompt)
@@ -178,5 +178,10 @@ def list_block_types(request: Json, api: str) -> list[str]:
 
 
 def _is_plain(request: Json, api: str) -> bool:
-    has_effort_level = DIALECTS[api].get_effort_level(request)
-    return not has_effort_level and set(list_block_types(request, api)) <= _PLAIN_TYPES
+    dialect = DIALECTS[api]
+    if dialect.get_effort_level(request) or "tool_choice" in request:
+        return False
+    for tool in request.get("tools") or ():
+        if not (tool.get("description") and tool.get(dialect.schema_field)):
+            return False
+    return set(list_block_types(request, api)) <= _PLAIN_TYPES

@@ -25,6 +25,7 @@ class ConverterEmulation:
         joins_texts: Content that has only text becomes one string.
         converts_custom_calls: A Responses custom call becomes a function call.
         requires_call_ids: A Responses call or output must have a `call_id`.
+        keeps_references: A result's `tool_reference` blocks reach the template.
     """
 
     reasoning_field: ClassVar[str] = "reasoning_content"
@@ -32,6 +33,7 @@ class ConverterEmulation:
     joins_texts: ClassVar[bool] = False
     converts_custom_calls: ClassVar[bool] = False
     requires_call_ids: ClassVar[bool] = False
+    keeps_references: ClassVar[bool] = True
 
     def convert_request(self, request: Json, api: str) -> Json:
         """Return the chat body for `request`, or `request` if `api` needs none."""
@@ -122,6 +124,8 @@ class ConverterEmulation:
         for block in blocks:
             if block["type"] == "tool_result":
                 parts = _convert_parts(block.get("content"))
+                if not self.keeps_references:
+                    parts = [part for part in parts if part["type"] != "tool_reference"]
                 content = join_texts(parts) if _has_only_text(parts) else parts
                 results.append(_build_result(block["tool_use_id"], content))
             elif block["type"] == "tool_use":
@@ -173,4 +177,6 @@ def _convert_parts(content: Any) -> list[Json]:
             url = block.get("image_url") or block["source"].get("url")
             url = url or "data:{media_type};base64,{data}".format_map(block["source"])
             parts.append({"type": "image_url", "image_url": {"url": url}})
+        elif block["type"] == "tool_reference":
+            parts.append({"type": "tool_reference", "name": block["tool_name"]})
     return parts

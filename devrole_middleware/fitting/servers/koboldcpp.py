@@ -14,6 +14,7 @@ class _KoboldCppEmulation(ConverterEmulation):
     """Follows `transform_genparams` in `koboldcpp.py`."""
 
     joins_texts = True
+    keeps_references = False
 
     def get_reasoning(self, item: Json) -> str:
         return ""

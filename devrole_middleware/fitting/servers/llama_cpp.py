@@ -51,7 +51,10 @@ class LlamaCpp(InferenceServer):
 
     name = "llama.cpp"
     emulation = _LlamaCppEmulation()
-    base_policy = Policy(stored=False, repairs={"billing-line", "item-types"})
+    # It ignores the name in `tool_choice`, which no prompt shows.
+    base_policy = Policy(
+        stored=False, repairs={"billing-line", "item-types", "tool-choice"}
+    )
     loads_on_demand = True
     supports_only_function_tools = True
 

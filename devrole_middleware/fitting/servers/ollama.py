@@ -26,6 +26,7 @@ class _OllamaEmulation(ConverterEmulation):
 
     reasoning_field = "reasoning"
     joins_texts = True
+    keeps_references = False
 
     def convert_request(self, request: Json, api: str) -> Json:
         payload = super().convert_request(request, api)
@@ -58,7 +59,8 @@ class Ollama(InferenceServer):
 
     name = "Ollama"
     emulation = _OllamaEmulation()
-    base_policy = Policy(stored=False, repairs={"billing-line"})
+    # It ignores `tool_choice`, which no prompt shows.
+    base_policy = Policy(stored=False, repairs={"billing-line", "tool-choice"})
     loads_on_demand = True
     drops_old_turns = True
 

@@ -96,7 +96,7 @@ LIFTED_SYSTEM = build_template("m.role == 'system'") + build_template(
         (
             build_template("m.role in 'system developer user assistant'.split()"),
             "hoist",
-            "off",
+            "keep",  # it drops files, and `off` would ignore `attachments`
         ),
         (build_template(KNOWN_ROLES), "hoist", "keep"),
         (build_template(), "hoist", "rename"),
