@@ -13,6 +13,7 @@ from ..checking.acceptance import UNKNOWN, CheckResults, Section, Verdict, run_c
 from ..checking.client import CheckError, ProviderClient, find_key_variable
 from ..fitting.backend import ProbeError
 from ..fitting.learning.advice import format_config_entry, format_policy_flags
+from ..policy import FEATURES_BY_REPAIR, Policy, RepairName
 from ..proxy.client import open_client_session
 from ..proxy.upstream import Upstream
 from .terminal import CommandError, escape_control_characters, format_single_line
@@ -22,6 +23,10 @@ _TITLE_BY_SECTION = {
     "shapes": "Role sequences "
     "(S system, D developer, U user, A assistant, C tool call, T result)",
 }
+_TOOL_REPAIR_NAMES: tuple[RepairName, ...] = (
+    *("tool-schemas", "tool-choice", "tool-declarations"),
+    *("attachments", "hosted-calls"),
+)
 
 
 @click.command(short_help="Test whether a provider supports the developer role.")
@@ -88,6 +93,7 @@ def check(
         target = {"url": upstream.base_url, "model": model, "api": api}
         _print_json(target | _convert_results(results, model))
     else:
+        _print_tool_repairs(results.policy)
         _print_recommendation(results, upstream, model)
     sys.exit(0 if results.passed else 1)
 
@@ -133,6 +139,19 @@ def _convert_results(results: CheckResults, model: str) -> dict[str, object]:
 
 def _print_json(value: object) -> None:
     click.echo(escape_control_characters(json.format(json.encode(value).decode())))
+
+
+def _print_tool_repairs(policy: Policy) -> None:
+    """Print whether `policy` has each repair of tools, and for which features."""
+    click.secho("\nRepairs of tools and attachments", bold=True)
+    for name in _TOOL_REPAIR_NAMES:
+        features = [
+            feature
+            for feature in FEATURES_BY_REPAIR.get(name, ())
+            if feature in policy.unsupported_features
+        ]
+        verdict = "needed" if name in policy.repairs else "not enabled"
+        click.echo(f"  {name:20}{verdict:13}{', '.join(features)}".rstrip())
 
 
 def _print_recommendation(

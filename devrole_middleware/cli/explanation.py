@@ -9,10 +9,17 @@ from typing import Any
 import click
 
 from ..apis import Dialect, Json
+from ..body.records import decode_blocks
 from ..fitting.probes import Rejection, RenderResult
+from ..repairs.schemas import iterate_subschemas
+from ..repairs.tools import list_tools
 from ..report import Move, Report
 from .diff import DiffLine, format_diff, split_lines
-from .outline import build_outline, describe_malformed_items
+from .outline import (
+    build_outline,
+    build_tool_outline,
+    describe_malformed_items,
+)
 from .terminal import escape_control_characters, format_single_line
 
 _MAX_DIFF_LINE_COUNT = 24
@@ -58,6 +65,12 @@ class ExplanationPrinter:
                 old_outline, new_outline, width=self._width, unit="items"
             )
             self._print_section("Conversation", lines, _MAX_DIFF_LINE_COUNT)
+
+        old_tools = build_tool_outline(old_request, self._dialect)
+        new_tools = build_tool_outline(new_request, self._dialect)
+        if old_tools != new_tools:
+            lines = format_diff(old_tools, new_tools, width=self._width, unit="tools")
+            self._print_section("Tools", lines, _MAX_DIFF_LINE_COUNT)
 
         malformed_items = list(describe_malformed_items(old_request, self._dialect))
         if malformed_items:
@@ -109,18 +122,16 @@ class ExplanationPrinter:
     def _find_dropped_texts(
         self, prompt: str, request: Json
     ) -> Iterator[tuple[str, str]]:
-        """Yield the role and the text of each message text that `prompt` lacks."""
-        messages, _ = self._dialect.to_chat(request)
+        """Yield each text of `request` that `prompt` lacks, after its label."""
         offset = 0
-        for message in messages:
-            for text in _list_texts(message.get("content")):
-                # A template may trim a text or drop past reasoning.
-                text = text.rpartition("</think>")[2].strip()
-                end = _find_text_end(prompt, text, offset)
-                if end is None:
-                    yield str(message.get("role")), text
-                else:
-                    offset = end
+        for label, text in _list_request_texts(request, self._dialect):
+            # A template may trim a text or drop past reasoning.
+            text = text.rpartition("</think>")[2].strip()
+            end = _find_text_end(prompt, text, offset)
+            if end is None:
+                yield label, text
+            else:
+                offset = end
 
     def _format_outline(self, outline: list[DiffLine]) -> Iterator[str]:
         for line in outline:
@@ -177,6 +188,40 @@ def _find_text_end(prompt: str, text: str, offset: int) -> int | None:
         if radius >= len(prompt):
             return None
         radius *= 4
+
+
+def _list_request_texts(request: Json, dialect: Dialect) -> Iterator[tuple[str, str]]:
+    """Yield each text that the model must see, after a role or another label."""
+    messages, _ = dialect.to_chat(request)
+    for message in messages:
+        for text in _list_texts(message.get("content")):
+            yield str(message.get("role")), text
+
+    body = dialect.scanner.read_fields(request)
+    items = [] if dialect.is_batch(body) else dialect.get_items(body) or []
+    for part in dialect.parse_items(items, 0, len(items)):
+        for block in decode_blocks(part.content):
+            attachment = dialect.parse_attachment(block)
+            if attachment:
+                for text in _list_texts(attachment.content):
+                    yield attachment.tag, text
+
+    for tool in list_tools(body):
+        for function in dialect.list_functions(tool):
+            if not function.get("defer_loading"):
+                for text in _list_definition_texts(function, dialect.schema_field):
+                    yield "tool definition", text
+
+
+def _list_definition_texts(function: Json, schema_field: str) -> list[str]:
+    """List the names, the descriptions and the allowed values in `function`."""
+    values = [function.get("name"), function.get("description")]
+    for schema in iterate_subschemas(function.get(schema_field)):
+        values += [schema.get("description"), schema.get("const")]
+        for keyword in ("properties", "enum"):
+            if isinstance(schema.get(keyword), dict | list):
+                values += schema[keyword]
+    return [value for value in values if isinstance(value, str)]
 
 
 def _list_texts(content: Any) -> list[str]:

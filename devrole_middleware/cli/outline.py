@@ -28,6 +28,7 @@ from ..conversation.model import (
     ToolCall,
     ToolResult,
 )
+from ..repairs.tools import list_tools
 from .diff import DiffLine
 from .terminal import format_single_line
 
@@ -64,6 +65,18 @@ def build_outline(request: Json, dialect: Dialect) -> list[DiffLine]:
             lines.append(
                 _build_line(str(index), label, " ".join(summaries), to_python(item))
             )
+    return lines
+
+
+def build_tool_outline(request: Json, dialect: Dialect) -> list[DiffLine]:
+    """Return a line for each tool of `request`, and one for its tool choice."""
+    lines = []
+    for index, tool in enumerate(list_tools(dialect.scanner.read_fields(request))):
+        name = dialect.get_tool_name(tool) or "(no name)"
+        lines.append(_build_line(str(index), name, format_json(tool), tool))
+    choice = request.get("tool_choice")
+    if choice:
+        lines.append(_build_line("-", "[tool_choice]", format_json(choice), choice))
     return lines
 
 
