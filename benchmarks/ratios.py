@@ -18,6 +18,7 @@ OTHER = "Speed-up over the round trip, other cases"
 CEILING = "Share of the msgspec ceiling: scan and encode, with no rules"
 SCALING = "Time for ten times the items"
 START_UP = "Time of a new process, relative to one that imports only the dependencies"
+TOOL_CHECK = "Time with tool-schemas, relative to without: 60 kB of supported tools"
 SPEED_UP_GROUPS = (TYPICAL, ATYPICAL, OTHER, CEILING)
 
 # The policies that llama.cpp gets for Qwen3.8 on each client's API.
@@ -154,6 +155,15 @@ def generate_route_ratios(seed):
     yield Ratio(group, "a route that is not rewritten", subject, (reference,))
 
 
+def generate_tool_check_ratios(seed):
+    policy = Policy(repairs={"tool-schemas"})
+    build_request = bodies.BodyGenerator(seed).build_agent_request
+    request = build_request(step_count=25, tool_count=64)
+    sample = bodies.encode_sample(request)
+    subject = partial(create_asgi_target, sample, policy)
+    yield Ratio(TOOL_CHECK, "agent", subject, (partial(create_asgi_target, sample),))
+
+
 def generate_scaling_ratios(seed):
     def build_ratio(name, policy, large_sample, small_sample):
         subject = partial(create_asgi_target, large_sample, policy)
@@ -189,6 +199,7 @@ def build_ratios(seed):
         *generate_speed_ups(seed),
         *generate_interface_ratios(seed),
         *generate_route_ratios(seed),
+        *generate_tool_check_ratios(seed),
         *generate_scaling_ratios(seed),
         *generate_start_up_ratios(),
     ]

@@ -26,6 +26,7 @@ INTERPRETER_BOUND_TOLERANCE = 2.5
 MEAN_TOLERANCE = 1.4
 INSTRUCTION_TOLERANCE = 1.4
 MAX_SCALING_RATIO = 25  # Linear time gives 10 to 15, and quadratic time 100.
+MAX_TOOL_CHECK_RATIO = 1.25
 RATIOS = ratios.build_ratios(int(os.environ.get("SEED", 1)))
 
 _times = defaultdict(list)
@@ -78,6 +79,8 @@ def test_time_ratio_is_within_tolerance(
     record_figure(ratio.group, ratio.name, convert_to_figure(ratio.group, cost), remark)
     if ratio.group == ratios.SCALING:
         assert cost <= MAX_SCALING_RATIO
+    elif ratio.group == ratios.TOOL_CHECK:
+        assert cost <= MAX_TOOL_CHECK_RATIO
     elif ratio.is_interpreter_bound:
         check_baseline(ratio.id, cost, tolerance=INTERPRETER_BOUND_TOLERANCE)
     else:
@@ -117,7 +120,8 @@ def count_instructions(target):
     [
         pytest.param(ratio, id=ratio.id)
         for ratio in RATIOS
-        if ratio.group not in (ratios.CEILING, ratios.SCALING, ratios.START_UP)
+        if ratio.group
+        not in (ratios.CEILING, ratios.SCALING, ratios.START_UP, ratios.TOOL_CHECK)
     ],
 )
 def test_instruction_count_is_within_tolerance(check_baseline, ratio):
