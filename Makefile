@@ -41,9 +41,9 @@ test: .venv/.ready
 test-3.14: .venv-3.14/.ready
 	.venv-3.14/bin/python $(PYTEST)
 
-test-real: .venv/.ready $(SERVERS) $(PARTS)/clients/.ready $(PARTS)/frameworks/.ready
+test-real: .venv/.ready $(PARTS)/zod/.ready $(SERVERS) $(PARTS)/clients/.ready $(PARTS)/frameworks/.ready
 test-real: $(PARTS)/llama-old/.ready $(PARTS)/llama-cpp-python/.ready $(PARTS)/vllm/.ready
-	$(BIN)/pip install -q --group agents --group model
+	$(BIN)/pip install -q --group agents --group model --group schemas
 	$(ISOLATED) $(BIN)/pytest tests/real
 
 test-hosts: .venv/.ready $(SERVERS) $(HOSTS) $(PARTS)/clients/.ready $(PARTS)/sglang/.ready
@@ -136,6 +136,10 @@ $(PARTS)/clients/.ready:
 $(PARTS)/frameworks/.ready: pyproject.toml
 	$(call create_venv,$(PYTHON),--no-compile -e . --group frameworks)
 	$(NPM_INSTALL) ai@7.1.30 @ai-sdk/openai@4.0.149
+	touch $@
+
+$(PARTS)/zod/.ready:
+	$(NPM_INSTALL) zod@4.7.4
 	touch $@
 
 $(PARTS)/portkey/.ready:

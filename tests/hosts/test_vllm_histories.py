@@ -10,6 +10,7 @@ from ..support.conversations import V1_APIS, build_request
 from ..support.history_prompts import find_history_errors
 from ..support.processes import QWEN, run_vllm
 from ..support.prompts import fetch_vllm_prompt
+from ..support.tools import find_case_errors
 
 FLAGS = (
     *("--middleware", "devrole_middleware.DevRoleMiddleware"),
@@ -20,6 +21,12 @@ FLAGS = (
 @pytest.fixture(scope="module")
 def qwen():
     with run_vllm("smol", *FLAGS, "hermes", "--chat-template", QWEN) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def harmony():
+    with run_vllm("harmony", *FLAGS, "openai") as server:
         yield server
 
 
@@ -51,3 +58,10 @@ def test_qwen_accepts_every_effort_level(qwen, api):
 def test_vllm_renders_each_text_once(request, model, api):
     fetch_prompt = partial(fetch_vllm_prompt, request.getfixturevalue(model))
     assert find_history_errors(fetch_prompt, api) == {}
+
+
+@pytest.mark.parametrize("api", V1_APIS)
+@pytest.mark.parametrize("model", ["qwen", "harmony"])
+def test_vllm_renders_tool_definitions_and_attachments(request, model, api):
+    fetch_prompt = partial(fetch_vllm_prompt, request.getfixturevalue(model))
+    assert find_case_errors(fetch_prompt, api) == {}
