@@ -1,7 +1,5 @@
 """`Policy.from_server`, and the manual's table for `Policy.from_template`."""
 
-import re
-from copy import replace
 
 import pytest
 
@@ -9,13 +7,20 @@ from devrole_middleware import ConfigError, Policy
 from devrole_middleware.fitting import server_policy
 
 from ..support.fake_inference_server import FakeInferenceServer
-from ..support.processes import ROOT, TEMPLATES
+from ..support.processes import TEMPLATES
 
-FAMILY_ROWS = re.findall(
-    r"^\| [^|]+ \| (`[a-z].*`) \| `([a-z ,]+)` \|$",
-    (ROOT / "docs/fitting.md").read_text().partition("| family |")[2],
-    re.MULTILINE,
-)
+POLICY_BY_TEMPLATE = {
+    "muse_spark*": "keep",
+    "qwen2*": "rename",
+    "llama3*": "rename",
+    "gemma4": "rename",
+    "deepseekv3*": "hoist",
+    "qwen3_[568]*": "hoist",
+    "mistral_medium_3_5": "hoist",
+    "cohere*": "hoist, alternate",
+    "gemma": "hoist, no system role, alternate",
+    "olmo3_instruct_v*": "hoist, no system role",
+}
 
 
 @pytest.fixture
@@ -46,9 +51,16 @@ def test_from_server_error_names_the_cause(server, arguments, message):
         Policy.from_server(**defaults | arguments)
 
 
-def test_manual_gives_the_policy_of_each_family():
-    assert len(FAMILY_ROWS) == 10
-    for patterns, expected in FAMILY_ROWS:
-        first_pattern = patterns.split("`")[1]
-        policy = Policy.from_template(min(TEMPLATES.glob(f"{first_pattern}.jinja")))
-        assert str(replace(policy, repairs=(), effort_levels=())) == expected, patterns
+@pytest.mark.parametrize(("pattern", "expected"), POLICY_BY_TEMPLATE.items())
+def test_template_gives_the_policy_of_its_family(pattern, expected):
+    policy = Policy.from_template(min(TEMPLATES.glob(f"{pattern}.jinja")))
+    assert (
+        str(
+            Policy(
+                policy.placement,
+                system_role=policy.system_role,
+                alternate=policy.alternate,
+            )
+        )
+        == expected
+    )

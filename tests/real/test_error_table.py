@@ -1,4 +1,4 @@
-"""Each row of the table of errors in docs/repairs.md is true."""
+"""Each row of the table of errors in docs/troubleshooting.md is true."""
 
 import json
 import re
@@ -22,6 +22,7 @@ from ..support.processes import (
     QWEN,
     ROOT,
     get_last_prompt,
+    run_proxy,
 )
 from ..support.templates import (
     TEMPLATE_PATHS,
@@ -34,8 +35,8 @@ from ..support.templates import (
 
 FLAGS_BY_ERROR = dict(
     re.findall(
-        r"^\| `(.*)` \| `?(none|--.*?)`? \|$",
-        (ROOT / "docs/repairs.md").read_text(),
+        r"^\| `(.*)` \| `devrole serve --upstream \$URL ?(.*)` \|$",
+        (ROOT / "docs/troubleshooting.md").read_text(),
         re.MULTILINE,
     )
 )
@@ -111,20 +112,22 @@ def test_option_fixes_template_error(rejections, error):
         if path.stem.startswith(("gemma3", "cohere")):
             assert renders_every_marker(path, role_sequence, Policy(alternate=True))
     is_fixed_by_default = all(renders_every_marker(*case, "hoist") for case in cases)
-    assert is_fixed_by_default == (FLAGS_BY_ERROR[error] == "none")
+    assert is_fixed_by_default == (not FLAGS_BY_ERROR[error])
 
 
 @pytest.mark.parametrize("prefix", LLAMA_CASES)
-def test_option_fixes_llama_server_error(prefix):
+def test_command_fixes_llama_server_error(prefix):
     [error] = [each for each in FLAGS_BY_ERROR if each.startswith(prefix)]
     case = LLAMA_CASES[prefix]
-    [api] = [api for api, path in PATHS.items() if path == case["path"]]
     body = case["body"] | {"max_tokens": 1, "max_output_tokens": 1}
     build = "llama-old" if prefix == "Static member" else "llama"
-    with run_zero_model(case["template"], build=build) as llama:
+    with (
+        run_zero_model(case["template"], build=build) as llama,
+        run_proxy(llama.url, *split(FLAGS_BY_ERROR[error])) as proxy,
+    ):
         rejection, response = (
-            httpx.post(llama.url + case["path"], json=each, timeout=60, verify=False)
-            for each in (body, rewrite(body, api, parse_policy(error)))
+            httpx.post(server.url + case["path"], json=body, timeout=60, verify=False)
+            for server in (llama, proxy)
         )
         prompt = get_last_prompt(llama)
     assert error in rejection.json()["error"]["message"]
