@@ -51,11 +51,8 @@ def repair_function(function: Schema, schema_field: str, features: Set[str]) -> 
         function["description"] = ""
     if "missing-descriptions" in features and function.get("description") is None:
         function["description"] = ""
-    if "missing-parameters" in features:
-        if not function.get(schema_field):
-            function[schema_field] = {"type": "object"}
-        if isinstance(function[schema_field], dict):
-            function[schema_field].setdefault("properties", {})
+    if "missing-parameters" in features and not function.get(schema_field):
+        function[schema_field] = {"type": "object"}
     root = function.get(schema_field)
     if not isinstance(root, dict):
         return
@@ -64,6 +61,8 @@ def repair_function(function: Schema, schema_field: str, features: Set[str]) -> 
     for schema in iterate_subschemas(root):
         for edit in edits:
             edit(schema)
+    if "missing-parameters" in features:
+        root.setdefault("properties", {})
     if "unresolved-references" in features:
         _repair_references(root)
     if "missing-descriptions" in features:

@@ -134,8 +134,9 @@ def test_rejected_schema_gets_an_equivalent(feature, schema, expected):
     assert function == build_tool(build_object(a=expected))["function"]
 
 
-def test_null_description_and_empty_parameters_are_completed():
-    function = repair_function({}, description=None)
+@pytest.mark.parametrize("schema", [{}, None, {"type": "object", "properties": None}])
+def test_null_description_and_empty_parameters_are_completed(schema):
+    function = repair_function(schema, description=None)
     assert (function["description"], function["parameters"]) == ("", build_object())
 
 
