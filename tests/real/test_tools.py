@@ -119,11 +119,7 @@ def build_library_schemas():
 @pytest.mark.parametrize("build", ["llama", "llama-old"])
 @pytest.mark.parametrize("template", sorted({case["template"] for case in CASES}))
 def test_reported_request_reaches_the_prompt(template, build):
-    flags = ("-m", PARTS / "empty.gguf", "-t", "1", "-c", "4096")
-    with (
-        run_llama_server(TEMPLATES / f"{template}.jinja", *flags, build=build) as llama,
-        run_proxy(llama.url) as proxy,
-    ):
+    with run_zero_model(template, build=build) as llama, run_proxy(llama.url) as proxy:
         for case in [case for case in CASES if case["template"] == template]:
             url = proxy.url + case["path"]
             response = httpx.post(url, json=case["body"], timeout=120, verify=False)

@@ -7,7 +7,7 @@ import pytest
 from devrole_middleware import Policy, rewrite
 from devrole_middleware.repairs.content import REMOVED_FILE
 
-from ..support.conversations import V1_APIS, encode_json, get_items_field
+from ..support.conversations import APIS, V1_APIS, encode_json, get_items_field
 from ..support.rewriting import CACHED, build_text_block
 from ..support.tools import (
     ANSWER,
@@ -17,8 +17,10 @@ from ..support.tools import (
     build_file_block,
     build_hosted_request,
     build_tool_request,
+    generate_cases,
     rewrite_both_forms,
 )
+from .test_history_invariants import generate_policy
 
 ATTACHMENT_POLICY = Policy(repairs={"attachments"})
 LOSSY_POLICY = Policy(repairs={"attachments", "unsupported-images"})
@@ -139,3 +141,13 @@ def test_hosted_definition_is_removed_only_with_that_feature(api):
     assert "tool" not in json.dumps(actual)
     policy = Policy(repairs={"hosted-calls"}, unsupported_features={"hosted-history"})
     assert rewrite(mixed_request, api, policy) == mixed_request
+
+
+@pytest.mark.parametrize("api", APIS)
+@pytest.mark.parametrize("seed", range(8))
+def test_combined_repairs_lose_no_word_and_are_idempotent(api, seed):
+    required_repairs = {"tool-declarations", "attachments", "hosted-calls"}
+    policy = generate_policy(seed, required_repairs)
+    for name, request, words in generate_cases(api):
+        text = json.dumps(rewrite_both_forms(request, api, policy))
+        assert [word for word in words if word not in text] == [], name
