@@ -1,6 +1,5 @@
 """`Policy.from_server`, and the manual's table for `Policy.from_template`."""
 
-
 import pytest
 
 from devrole_middleware import ConfigError, Policy

@@ -12,6 +12,7 @@ from ...apis import DIALECTS, Json
 from ...policy import Policy
 from ..backend import ProbeError
 from ..probes import (
+    ARGUMENT_VALUE,
     MARKER_PATTERN,
     Rejection,
     RenderResult,
@@ -138,6 +139,7 @@ class InferenceServer(ABC):
 
         Otherwise return the server's rejection, or a stand-in for its prompt: the body
         of `request` if it renders every marker, and an empty string if it does not.
+        That body has the calls' arguments only if the server renders them.
         """
         token_count = await self._count_request_tokens(session, request)
         if isinstance(token_count, Rejection):
@@ -145,22 +147,29 @@ class InferenceServer(ABC):
                 return Rejection(token_count.message)
             return token_count
 
+        async def count_paddings(padded_body: str) -> int:
+            count = await self._count_request_tokens(session, json.decode(padded_body))
+            if isinstance(count, Rejection):
+                raise ProbeError("it accepts a request, but not with longer texts")
+            return round((count - token_count) / _PADDING_TOKEN_COUNT)
+
         # The padding goes inside each marker, so the tokens around it do not change.
         body = json.encode(request).decode()
         padding = _PADDING_WORD * _PADDING_TOKEN_COUNT
         padded_body, marker_count = MARKER_PATTERN.subn(
             lambda match: match[0].replace("mark", "mark" + padding), body
         )
-        padded_request = json.decode(padded_body)
-        padded_count = await self._count_request_tokens(session, padded_request)
-        if isinstance(padded_count, Rejection):
-            return padded_count
-        rendered_count = round((padded_count - token_count) / _PADDING_TOKEN_COUNT)
+        rendered_count = await count_paddings(padded_body)
         if isinstance(prompt, str) and rendered_count == len(find_markers(prompt)):
             return prompt
         if not marker_count:
             raise ProbeError("it accepts the request, but its prompt is not available")
-        return body if rendered_count >= marker_count else ""
+        if rendered_count < marker_count:
+            return ""
+        padded_body = body.replace(ARGUMENT_VALUE, ARGUMENT_VALUE + padding)
+        if await count_paddings(padded_body) < body.count(ARGUMENT_VALUE):
+            return body.replace(ARGUMENT_VALUE, "")
+        return body
 
     async def _count_request_tokens(
         self, session: ProbeSession, request: Json

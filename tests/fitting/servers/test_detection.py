@@ -150,6 +150,19 @@ def test_count_route_reveals_a_text_that_only_the_real_converter_drops():
     assert "call-text" in harness.resolve_policy(api="messages").policy.repairs
 
 
+def test_count_route_reveals_dropped_arguments_that_the_emulation_cannot_convert():
+    def drop_malformed_arguments(messages):
+        for message in messages:
+            for call in message.get("tool_calls", ()):
+                if not isinstance(call["function"]["arguments"], dict):
+                    call["function"]["arguments"] = {}
+        return messages
+
+    harness = ResolverHarness("llama.cpp", {"m": "qwen3"})
+    harness.server.convert_messages = drop_malformed_arguments
+    assert "tool-arguments" in harness.resolve_policy(api="messages").policy.repairs
+
+
 def test_rejection_that_only_the_emulation_gets_changes_nothing():
     harness = ResolverHarness("llama.cpp", {"m": "qwen3"})
     harness.server.intercept = lambda request: (
