@@ -220,14 +220,17 @@ def build_declaration(api: str, tool: Json) -> Json:
 
 
 def _build_hosted_call_probe(api: str) -> Probe:
-    query = {"query": build_marker(1, "A")}
+    marker = build_marker(1, "A")
     if api == "responses":
-        item = HOSTED_CALL_ITEM | {"action": {"type": "search", **query}}
+        item = HOSTED_CALL_ITEM | {"action": {"type": "search", "query": marker}}
         return Probe([_USER, item, _ANSWER, _NEXT_USER], is_combinable=True)
-    call = {"type": "server_tool_use", "id": "srvtoolu_1", "name": "web_search"}
+    # Ollama converts a web search, but drops the results of the other hosted tools.
+    call = {"type": "server_tool_use", "id": "srvtoolu_1", "name": "code_execution"}
+    result = {"type": "code_execution_tool_result", "tool_use_id": "srvtoolu_1"}
+    output = {"stdout": marker, "stderr": "", "return_code": 0, "content": []}
     blocks = [
-        call | {"input": query},
-        {"type": "web_search_tool_result", "tool_use_id": "srvtoolu_1", "content": []},
+        call | {"input": {"code": "print(1)"}},
+        result | {"content": {"type": "code_execution_result", **output}},
         {"type": "text", "text": _ANSWER["content"]},
     ]
     messages = [_USER, _ANSWER | {"content": blocks}, _NEXT_USER]
