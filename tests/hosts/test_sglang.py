@@ -72,8 +72,12 @@ def test_probes_give_the_policy_that_real_requests_need(servers, api):
     expected, actual = search_policy_twice(fetch_real_prompt, Sglang(), sglang.url, api)
     if api == "messages":  # SGLang makes notes of its own where we make ours
         expected = replace(expected, placement=actual.placement)
-    if api == "responses":  # `/tokenize` validates schemas, but this route does not
-        expected = replace(expected, repairs=expected.repairs | {"tool-schemas"})
+    if api == "responses":
+        # With no count route, two differences are not corrected: only `/tokenize`
+        # validates schemas, and only the real route rejects a hosted tool.
+        differences = actual.unsupported_features ^ expected.unsupported_features
+        assert differences == {"invalid-keywords", "hosted-tools"}
+        actual = replace(actual, repairs=actual.repairs - {"tool-schemas"})
     assert str(actual) == str(expected)
 
 
