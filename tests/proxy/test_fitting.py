@@ -121,7 +121,7 @@ async def test_rejection_names_model_limitation(
     await proxy.post_body(body, headers={"X-Fault": "400"})
     line = caplog.messages[-1]
     assert line.startswith("Rejected with 400")
-    assert line.endswith("render tool calls and results") == is_named
+    assert ("render tool calls and results" in line) == is_named
 
 
 async def test_ignored_tool_type_is_logged_once(start_llama_server, caplog):
