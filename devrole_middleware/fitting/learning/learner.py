@@ -152,7 +152,9 @@ class RetryHandler:
         self._sender: Sender = backend.sender
         self._load_options = get_load_options(request)
         self._credentials = ProbeCredentials.from_backend(backend)
-        self._client_key = resolution.key, self._credentials.scope
+        scope = self._credentials.scope
+        self._client_key = resolution.key, scope
+        self._credential_key = resolution.key.upstream, scope.credential
         self._sent_policies = [resolution.policy]
         self._body_hashes: dict[Policy, int] = {}
         self._structure_key: Hashable = None
@@ -187,7 +189,7 @@ class RetryHandler:
             if synthetic_request is None:
                 self._remaining_search_count = 0
                 return None
-            search = partial(self._run_search, synthetic_request, resolution)
+            search = partial(self._queue_search, synthetic_request, resolution)
             task = self._learner.searches.start_task(sender, self._client_key, search)
             if not await self._wait_for_search(task):
                 self._has_timed_out = True
@@ -269,9 +271,30 @@ class RetryHandler:
             with suppress(TimeoutError):
                 await self._sender.wait_for_task(task, deadline - clock())
                 return True
-            progress = self._store.get_entry(Topic.SEARCH_PROGRESS, self._client_key)
+            progress = self._store.get_entry(
+                Topic.SEARCH_PROGRESS, self._credential_key
+            )
             deadline = min(client_deadline, progress.expiry_time if progress else 0)
         return False
+
+    async def _queue_search(
+        self, synthetic_request: SyntheticRequest, resolution: Resolution
+    ) -> None:
+        """Search after this credential's other searches have ended.
+
+        Concurrent searches would reach the request limit before any had a result.
+        """
+        has_started = False
+
+        async def start_search() -> None:
+            nonlocal has_started
+            has_started = True
+            await self._run_search(synthetic_request, resolution)
+
+        sender, key = self._sender, self._credential_key
+        while not has_started:
+            task = self._learner.searches.start_task(sender, key, start_search)
+            await sender.wait_for_task(task)
 
     async def _run_search(
         self, synthetic_request: SyntheticRequest, resolution: Resolution
@@ -335,7 +358,7 @@ class RetryHandler:
 
         A request counts until its search has found a policy.
         """
-        key = self._resolution.key.upstream, self._credentials.scope.credential
+        key = self._credential_key
         times: deque[float] | None = self._store.get_value(Topic.SEARCH_COST, key)
         if times is None:
             times = deque(maxlen=_MAX_FRUITLESS_REQUESTS_PER_MINUTE)
@@ -369,7 +392,7 @@ class RetryHandler:
             if response.is_timeout or len(self._request_times) > 1:
                 raise ProbeError(response.reason)
         self._store.set_value(
-            Topic.SEARCH_PROGRESS, self._client_key, True, MAX_SILENCE_SECONDS
+            Topic.SEARCH_PROGRESS, self._credential_key, True, MAX_SILENCE_SECONDS
         )
         api = self._resolution.key.api
         return parse_generation_response(api, response.status, response.body)

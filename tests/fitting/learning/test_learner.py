@@ -180,10 +180,10 @@ def test_concurrent_threads_share_one_search():
     assert count_synthetic_requests(backend) == count_synthetic_requests(reference)
 
 
-async def send_concurrently(backend, role_sequences):
+async def send_concurrently(backend, role_sequences, models=("alias",)):
     """Send the requests so that all have arrived before any gets its response."""
-    barrier = asyncio.Barrier(len(role_sequences))
-    bodies = [build_body(role_sequence) for role_sequence in role_sequences]
+    bodies = [build_body(roles, model=m) for roles in role_sequences for m in models]
+    barrier = asyncio.Barrier(len(bodies))
 
     async def handle_request(request):
         if request.content and json.loads(request.content) in bodies:
@@ -209,6 +209,12 @@ async def test_waiter_searches_if_the_shared_policy_does_not_suffice():
     backend = OpaqueBackend("mistral_large_4")
     responses = await send_concurrently(backend, ["AU", "UEU", "AUEUO"])
     assert all(response.is_success for response in responses)
+
+
+async def test_concurrent_searches_for_many_models_stay_below_the_request_limit():
+    models = [f"alias-{index}" for index in range(20)]
+    responses = await send_concurrently(OpaqueBackend("gemma3"), ["UU"], models)
+    assert {response.status_code for response in responses} == {200}
 
 
 async def test_waiters_do_not_each_search_if_nothing_fits():
