@@ -79,13 +79,14 @@ def test_codex_fails_without_proxy(user):
     assert "System message must be at the beginning" in server.errors[0]
 
 
-def test_proxy_logs_advice_for_codex_without_model(user):
+def test_codex_without_model_is_answered_and_hidden_tools_are_logged(user):
     with run_scripted_llama_server("qwen3_8") as server, run_proxy(server.url) as proxy:
         config_path = write_documented_config(user, "Codex", proxy.url)
         config_path.write_text(config_path.read_text().replace('model = "local"', ""))
-        run_codex(user, "Hello.", should_fail=True)
+        run_codex(user, "Hello.")
 
-        assert "`model` line in Codex's config.toml" in proxy.log
+        assert_in_order(server.exchanges[-1].prompt, "You are Codex", "Hello.")
+        assert "llama.cpp ignores: the default tools" in proxy.log
 
 
 @parametrize_backend
