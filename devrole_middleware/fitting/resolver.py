@@ -163,7 +163,9 @@ class PolicyResolver:
     def _probes(self) -> SingleFlight[int]:
         from .senders import SingleFlight  # imports asyncio
 
-        return SingleFlight()
+        # `cached_property` has no lock, and concurrent threads must share one instance.
+        probes: SingleFlight[int] = vars(self).setdefault("_probes", SingleFlight())
+        return probes
 
     def _build_profile_key(
         self, url: str, model: str, api: str, policy_config: PolicyConfig

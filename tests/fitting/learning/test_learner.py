@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
 from unittest.mock import patch
@@ -160,9 +161,16 @@ def test_operator_can_disable_learning(options):
     assert (response.status_code, len(backend.requests)) == (400, 1)
 
 
-def test_concurrent_threads_share_one_search():
+def test_concurrent_threads_share_one_search(monkeypatch):
     reference = OpaqueBackend("mistral_nemo")
     create_client(reference).post(CHAT_URL, json=build_body("SUU"))
+    learner_class = learner.PolicyLearner
+
+    def create_learner(*arguments):
+        time.sleep(0.05)  # as the first import of the learner's module does
+        return learner_class(*arguments)
+
+    monkeypatch.setattr(learner, "PolicyLearner", create_learner)
     backend = OpaqueBackend("mistral_nemo")
     barrier = Barrier(CLIENT_COUNT)
 
