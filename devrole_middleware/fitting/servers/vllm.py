@@ -33,6 +33,8 @@ class _VllmEmulation(ConverterEmulation):
     converts_custom_calls = True
 
     def convert_request(self, request: Json, api: str) -> Json:
+        if api == "responses" and isinstance(request["input"], list):
+            request = _hoist_additional_tools(request)
         if api != "chat":
             return super().convert_request(request, api)
         # The chat route renames this field, but `/tokenize` does not.
@@ -214,6 +216,18 @@ async def detokenize_tokens(session: ProbeSession, tokens: object) -> HTTPResult
         raise EndpointNotFoundError("the response contains no tokens")
     payload = {"tokens": tokens, "skip_special_tokens": False}
     return await session.send_unchecked("/detokenize", payload)
+
+
+def _hoist_additional_tools(request: Json) -> Json:
+    """Move the tools of each `additional_tools` item into the request's `tools`."""
+    items = []
+    tools = list(request.get("tools") or ())
+    for item in request["input"]:
+        if item.get("type") == "additional_tools":
+            tools += item["tools"]
+        else:
+            items.append(item)
+    return request | {"input": items, "tools": tools}
 
 
 def _hoist_system_messages(messages: list[Json]) -> list[Json]:
