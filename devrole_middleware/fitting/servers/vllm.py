@@ -66,6 +66,12 @@ class _HarmonyEmulation(_VllmEmulation):
     joins_texts = True
     converts_custom_calls = False
 
+    def convert_request(self, request: Json, api: str) -> Json:
+        for tool in request.get("tools") or ():
+            if tool["type"] == "web_search":  # it knows only `web_search_preview`
+                raise ValueError("vLLM rejects a web_search tool for gpt-oss")
+        return super().convert_request(request, api)
+
     def append_item(self, messages: list[Json], item: Json) -> None:
         if not isinstance(item.get("output", ""), str):
             raise TypeError("vLLM requires output to be a string")
