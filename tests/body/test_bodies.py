@@ -165,7 +165,7 @@ def test_truncated_wsgi_body_gets_400():
 @each_adapter
 @pytest.mark.parametrize("target", [b'"<U0>"', b'"<D1>"', b'"m"'])
 def test_deep_nesting_gets_400(send_request, target):
-    original = BODY.replace(target, b"[" * 200_000 + b"]" * 200_000)
+    original = BODY.replace(target, b"[" * 400_000 + b"]" * 400_000)
     actual = send_request(original)
     assert (actual.status, actual.body, actual.error["code"]) == (
         400,

@@ -32,7 +32,7 @@ async def test_dry_run_logs_and_counts_rewrite(start_servers, caplog):
         (CHAT_BODY + b" " * (5 << 20), {}),
         (CHAT_BODY + b" " * (5 << 20), {"chunked": True}),
         (gzip.compress(b" " * (1 << 20)), {"headers": GZIP_HEADERS}),
-        (b'{"messages":' + b"[" * 200_000 + b"]" * 200_000 + b"}", {}),
+        (b'{"messages":' + b"[" * 400_000, {}),
     ],
     ids=["too large", "too large and chunked", "too large decompressed", "too deep"],
 )
