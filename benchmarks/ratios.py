@@ -75,7 +75,7 @@ def generate_speed_ups(seed):
     for name, sample in bodies.build_atypical_samples(seed).items():
         yield build_speed_up(ATYPICAL, name, sample)
 
-    build_other = partial(build_speed_up, OTHER)
+    build_other = partial(build_speed_up, OTHER, is_interpreter_bound=True)
     for name, sample in bodies.build_client_samples(seed).items():
         yield build_other(name, sample)
         yield build_other(f"{name}, fitted to Qwen3.8", sample, QWEN_POLICIES[name])
@@ -88,8 +88,6 @@ def generate_speed_ups(seed):
         request = bodies.BodyGenerator(seed).build_agent_request(api)
         sample = bodies.encode_sample(request, api)
         yield build_other(f"agent on {api}, every repair", sample, EVERY_REPAIR)
-
-    build_other = partial(build_other, is_interpreter_bound=True)
     yield build_other("three messages", bodies.build_small_sample())
     for api in APIS:
         build_items = histories.build_faulty_history
@@ -129,7 +127,9 @@ def generate_interface_ratios(seed):
         group = f"Time relative to rewrite() on bytes, {size}"
         references = (partial(targets.create_bytes_target, sample),)
         for name, create_target in INTERFACES.items():
-            yield Ratio(group, name, partial(create_target, sample), references)
+            subject = partial(create_target, sample)
+            parses_every_item = name.endswith(("fitted", "rejection", "preference row"))
+            yield Ratio(group, name, subject, references, parses_every_item)
 
 
 def generate_route_ratios(seed):
