@@ -99,7 +99,8 @@ def remove_empty_instructions(conversation: Conversation) -> bool:
             is_non_empty(value) for value in part.get_fields().values()
         ):
             parts.append(part)
-    if 0 < len(parts) < len(conversation.parts):  # APIs reject an empty conversation
+    parts = parts or conversation.parts[-1:]  # APIs reject an empty conversation
+    if len(parts) < len(conversation.parts):
         conversation.set_parts(parts)
         is_changed = True
     return is_changed

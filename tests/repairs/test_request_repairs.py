@@ -104,3 +104,9 @@ def test_blank_system_field_is_removed(rewrite_body, api, field):
 def test_instruction_with_text_or_fields_or_no_turn_is_kept(rewrite_body, messages):
     body = {"messages": messages}
     assert rewrite_body(body, "chat", repairs={"empty-system"}) == body
+
+
+def test_conversation_of_empty_instructions_keeps_only_the_last(rewrite_body):
+    messages = [{"role": "system", "note": None}, {"role": "system", "content": ""}]
+    actual = rewrite_body({"messages": messages}, "chat", repairs={"empty-system"})
+    assert actual == {"messages": messages[1:]}
