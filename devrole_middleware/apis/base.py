@@ -17,7 +17,6 @@ from ..body.records import (
 from ..body.scanner import Scanner
 from ..body.values import (
     ABSENT,
-    NO_FIELDS,
     Fields,
     Value,
     decode_fields,
@@ -88,7 +87,7 @@ class Dialect(ABC):
         items_field: The request field that holds the conversation.
         system_field: The request field that holds the system prompt, if there is one.
         has_system_blocks: `system_field` may be a list of blocks.
-        separate_fields: The fields of an instruction that the dialect moves itself.
+        separate_fields: The fields of an instruction that the dialect reads itself.
         supports_batches: `items_field` may hold a list of conversations.
         input_text_type, output_text_type: The `type` of the client's text blocks, and
             of the assistant's.
@@ -183,21 +182,21 @@ class Dialect(ABC):
 
     # Instructions
 
-    def parse_instruction(self, message: Message) -> Instruction | None:
-        """Parse a system or developer `message`; None if it is exempt."""
+    def parse_instruction(
+        self, message: Message, offset: int = 0
+    ) -> Instruction | None:
+        """Parse a system or developer `message` at `offset`; None if it is exempt."""
         texts, media = parse_content(message.content)
-        fields = get_other_fields(message.record)
-        if fields and is_non_empty(fields.get("tools")):
-            return None
         if (media or not texts) and self.is_exempt(message, media):
             return None
+        fields = get_other_fields(message.record)
         if fields:
+            if is_non_empty(fields.get("tools")):
+                return None
             cache_control = fields.pop("cache_control", None)
             if is_non_empty(cache_control):
                 _move_cache_control(cache_control, texts, media)
-            for name in self.separate_fields:
-                fields.pop(name, None)
-        return Instruction(message, texts, media or (), fields or NO_FIELDS)
+        return Instruction(message, texts, media, fields, offset)
 
     def is_exempt(self, message: Message, media: list[Block]) -> bool:
         """Return whether an instruction with `media`, or with no text, is exempt."""
@@ -206,10 +205,8 @@ class Dialect(ABC):
             return any(name not in known_names for name in message.get_fields())
         return not is_readable(message.content)
 
-    def find_expired(
-        self, instructions: list[Instruction], items: list[Any]
-    ) -> set[int]:
-        """Return the indexes of the `instructions` that the model must not see now."""
+    def find_expired(self, items: list[Any]) -> set[int]:
+        """Return the indexes of the instructions that the model must not see now."""
         return set()
 
     def merge_settings(self, body: Any, instructions: list[Instruction]) -> None:

@@ -175,11 +175,7 @@ class MessagesDialect(Dialect):
             return True
         return super().is_exempt(message, media)
 
-    def find_expired(
-        self, instructions: list[Instruction], items: list[MessagesItem]
-    ) -> set[int]:
-        if not [entry for entry in instructions if entry.message.record.clear_at]:
-            return set()
+    def find_expired(self, items: list[MessagesItem]) -> set[int]:
         indexes = set()
         has_later_user = False
         is_signed = False  # a change before a signed block invalidates its signature

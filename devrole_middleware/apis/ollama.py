@@ -56,8 +56,10 @@ class OllamaDialect(ChatDialect):
     result_name_field = "tool_name"
     has_call_types = False
 
-    def parse_instruction(self, message: Message) -> Instruction | None:
-        instruction = super().parse_instruction(message)
+    def parse_instruction(
+        self, message: Message, offset: int = 0
+    ) -> Instruction | None:
+        instruction = super().parse_instruction(message, offset)
         if instruction is None or not _is_ollama_message(message):
             return None
         instruction.texts = [Text(text.string) for text in instruction.texts]

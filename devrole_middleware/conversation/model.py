@@ -57,6 +57,7 @@ OTHER: Final = "other"  # any other item, which is taken for the model's output
 
 CLIENT_KINDS = frozenset({USER, RESULT})
 MODEL_KINDS = frozenset({ASSISTANT, REASONING, OTHER})
+NON_TURN_KINDS = frozenset({INSTRUCTION, EXEMPT})
 
 # `legacy` is a call with no type, or a result with the role `function`. `built-in` is a
 # tool with call and result types of its own, or a call that cannot be understood.
@@ -179,7 +180,7 @@ class Instruction(Struct, gc=False):
     """The parsed content of a system or developer `message`.
 
     Attributes:
-        fields: The fields of `message` that only a system message can keep.
+        fields: The other fields of `message`, which only a system message can keep.
         offset: The number of parts before it that are not instructions.
     """
 
@@ -187,7 +188,7 @@ class Instruction(Struct, gc=False):
     texts: list[Text]
     media: Sequence[Media]
     fields: Fields
-    offset: int = 0
+    offset: int
 
 
 class ToolChange(NamedTuple):
@@ -282,13 +283,6 @@ def is_empty_message(part: Part) -> bool:
 
 def is_same_speaker(first: Part, second: Part) -> bool:
     return decode_string(first.record.name) == decode_string(second.record.name)
-
-
-def is_in_result_item(part: Part) -> bool:
-    """Return whether `part` is a result, or shares its item with results."""
-    if type(part) is Message:
-        return part.result_offset is not None
-    return part.kind is RESULT
 
 
 class ContentBuilder(Struct, gc=False):

@@ -27,11 +27,13 @@ Invariants:
   request.
 """
 
-from collections.abc import Iterable
 from copy import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct
 
 from ..body.values import ABSENT, NO_FIELDS, join_strings
+from ..policy import PLACEMENTS
 from ..report import Move
 from .content import (
     Media,
@@ -56,9 +58,12 @@ from .model import (
     build_message,
     is_same_speaker,
 )
-from .runs import Run, extract_instructions, iter_runs
+from .runs import Run, iter_runs, locate_leading_run
 
-_HOISTED_ROLES = {
+if TYPE_CHECKING:
+    from ..apis import Dialect
+
+_HOISTED_ROLES = dict.fromkeys(PLACEMENTS, ()) | {
     "hoist": ("developer",),
     "hoist-only": ("developer",),
     "hoist-all": ("developer", "system"),
@@ -82,25 +87,7 @@ def place_instructions(conversation: Conversation) -> None:
     """Apply the policy's placement to every instruction of `conversation`."""
     if not conversation.policy.system_role:
         _convert_system_field(conversation)
-    parts, instructions = extract_instructions(conversation)
-    if not instructions:
-        return
-    placer = _Placer(conversation, parts)
-    runs = iter_runs(conversation, parts, placer.remove_expired(instructions))
-    leading_run = None if conversation.context.is_continuation else next(runs)
-    placer.place_later_runs(runs)
-    if leading_run is not None:  # last, because it depends on what the others hoist
-        placer.place_leading_run(leading_run)
-    if not placer.moves:
-        return
-
-    conversation.set_parts(placer.build_parts())
-    conversation.dialect.merge_settings(conversation.body, instructions)
-    placer.moves.sort()
-    conversation.changes.moves += placer.moves
-    for instruction in instructions:
-        if instruction.fields:
-            conversation.changes.not_carried.update(instruction.fields)
+    _Placer(conversation, conversation.dialect).place_runs()
 
 
 def _convert_system_field(conversation: Conversation) -> None:
@@ -116,86 +103,116 @@ def _convert_system_field(conversation: Conversation) -> None:
     conversation.set_parts([message, *conversation.parts])
 
 
-class _Placer:
-    """Writes the runs of one conversation into `parts`, which has no instructions.
+class _Placer(Struct, gc=False):
+    """Writes the runs of one conversation into its other parts.
 
     Attributes:
+        parts: The new parts, up to the current run.
         moves: One for each instruction that has changed so far.
+        annotated: The instructions that were sent with other fields.
+        builders: The new content of the turns that take notes.
+        merged_turns: Each turn that was merged, with the turn that now holds it.
     """
 
-    __slots__ = (
-        "_builders",
-        "_conversation",
-        "_hoisted",
-        "_insertions",
-        "_merged_turns",
-        "_parts",
-        "moves",
-    )
+    conversation: Conversation
+    dialect: Dialect
+    parts: list[Part] = []
+    moves: list[Move] = []
+    hoisted: list[Instruction] = []
+    annotated: list[Instruction] = []
+    builders: dict[Part, ContentBuilder] = {}
+    merged_turns: dict[Part, Part] = {}
+    expired_indexes: set[int] | None = None
 
-    def __init__(self, conversation: Conversation, parts: list[Part]) -> None:
-        self.moves: list[Move] = []
-        self._conversation = conversation
-        self._parts = parts
-        self._hoisted: list[Instruction] = []
-        self._insertions: dict[int, list[Part]] = {}  # new parts, by offset
-        self._builders: dict[Part, ContentBuilder] = {}  # of the turns that take notes
-        self._merged_turns: dict[
-            Part, Part
-        ] = {}  # each with the turn that now holds it
-
-    def remove_expired(self, instructions: list[Instruction]) -> list[Instruction]:
-        """Return `instructions`, less those that the model must no longer see."""
-        conversation = self._conversation
-        indexes = conversation.dialect.find_expired(instructions, conversation.items)
-        if not indexes:
-            return instructions
-        self._add_moves(
-            [entry for entry in instructions if entry.message.index in indexes],
-            "removed",
-        )
-        return [entry for entry in instructions if entry.message.index not in indexes]
-
-    def place_later_runs(self, runs: Iterable[Run]) -> None:
-        """Place the `runs` that follow a turn, in this request or in a stored one."""
-        policy = self._conversation.policy
-        context = self._conversation.context
-        hoisted_roles = (
-            () if context.is_continuation else _HOISTED_ROLES.get(policy.placement, ())
-        )
-        is_unstored = policy.system_role and context.system_location is _UNSTORED_FIELD
-        prefers_notes = policy.placement != "hoist-only" or not policy.system_role
-        for run in runs:
-            is_answered_turn = not (
-                (run.previous is not None and run.previous.kind in CLIENT_KINDS)
-                or (run.next is not None and run.next.kind in CLIENT_KINDS)
-            )
-            inline = []
-            needs_note = prefers_notes
+    def place_runs(self) -> None:
+        conversation = self.conversation
+        leading_run = None
+        for run in iter_runs(conversation, self.parts):
             for instruction in run.instructions:
-                if is_answered_turn or instruction.media:
-                    inline.append(instruction)
-                elif not instruction.texts:
-                    self._add_moves([instruction], "removed")
-                elif instruction.message.role not in hoisted_roles:
-                    inline.append(instruction)
-                else:
-                    self._hoisted.append(instruction)
-                    if is_unstored:  # the next turn must have the text too
-                        inline.append(instruction)
-                        needs_note = True
-            if inline and needs_note:
-                self._place_note(inline, run)
-            elif inline:
-                self._place_system_message(inline, run)
+                if instruction.fields:
+                    self._read_fields(run)
+                    break
+            if run.previous or conversation.context.is_continuation:
+                self._place_later_run(run)
+            else:
+                leading_run = run
+        # The system prompt is last, because it depends on what the later runs hoist.
+        if leading_run:
+            self._place_leading_run(leading_run)
+        elif self.hoisted:
+            self._place_system_prompt([], [])
+        if not self.moves:
+            return
 
-    def place_leading_run(self, run: Run) -> None:
+        parts = self.parts
+        if self.builders:
+            for builder in self.builders.values():
+                builder.write_content(self.dialect.input_text_type)
+            if self.merged_turns:
+                parts = [part for part in parts if part not in self.merged_turns]
+        conversation.set_parts(parts)
+        self.moves.sort()
+        conversation.changes.moves += self.moves
+        if self.annotated:
+            self.dialect.merge_settings(conversation.body, self.annotated)
+            for instruction in self.annotated:
+                conversation.changes.not_carried.update(instruction.fields)
+
+    def _read_fields(self, run: Run) -> None:
+        """Take the dialect's own fields from `run`, and remove what has expired."""
+        if self.expired_indexes is None:
+            self.expired_indexes = self.dialect.find_expired(self.conversation.items)
+        instructions = []
+        for instruction in run.instructions:
+            if instruction.fields:
+                self.annotated.append(instruction)
+                for name in self.dialect.separate_fields:
+                    instruction.fields.pop(name, None)
+            if instruction.message.index in self.expired_indexes:
+                self._add_moves([instruction], "removed")
+            else:
+                instructions.append(instruction)
+        run.instructions = instructions
+
+    def _place_later_run(self, run: Run) -> None:
+        """Place a `run` that follows a turn, in this request or in a stored one."""
+        policy = self.conversation.policy
+        context = self.conversation.context
+        is_answered_turn = not (
+            (run.previous and run.previous.kind in CLIENT_KINDS)
+            or (run.next and run.next.kind in CLIENT_KINDS)
+        )
+        inline = []
+        needs_note = policy.placement != "hoist-only" or not policy.system_role
+        for instruction in run.instructions:
+            if is_answered_turn or instruction.media:
+                inline.append(instruction)
+            elif not instruction.texts:
+                self._add_moves([instruction], "removed")
+            elif (
+                instruction.message.role not in _HOISTED_ROLES[policy.placement]
+                or context.is_continuation
+            ):
+                inline.append(instruction)
+            else:
+                self.hoisted.append(instruction)
+                if context.system_location is _UNSTORED_FIELD and policy.system_role:
+                    inline.append(instruction)  # the next turn must have the text too
+                    needs_note = True
+        if not inline:
+            return
+        if needs_note:
+            self._place_note(inline, run)
+        else:
+            self._place_system_message(inline, run)
+
+    def _place_leading_run(self, run: Run) -> None:
         """Place the `run` before the first turn, and the whole system prompt."""
-        policy = self._conversation.policy
-        context = self._conversation.context
+        policy = self.conversation.policy
+        context = self.conversation.context
         instructions = run.instructions
         if (
-            not self._hoisted
+            not self.hoisted
             and policy.system_role
             and context.keeps_lone_system
             and _is_lone_system(instructions)
@@ -216,43 +233,36 @@ class _Placer:
             elif not instruction.media:
                 self._add_moves([instruction], "removed")
                 continue
-            if policy.system_role and context.system_location is _UNSTORED_FIELD:
+            if context.system_location is _UNSTORED_FIELD and policy.system_role:
                 inline.append(instruction)
             elif instruction.media:  # templates reject images in a system message
                 inline.append(replace(instruction, texts=[]))
-        system_prompt = leading + self._hoisted
+        self._place_system_prompt(leading, inline)
+
+    def _place_system_prompt(
+        self, leading: list[Instruction], inline: list[Instruction]
+    ) -> None:
+        """Write `leading` and the hoisted instructions, and a note of `inline`."""
+        has_system_role = self.conversation.policy.system_role
+        system_prompt = leading + self.hoisted
         if len(system_prompt) > 1:  # a developer's text comes last, to take precedence
             system_prompt.sort(key=_is_developer_message)
-        if not policy.system_role:
+        if not has_system_role:
             inline[:0] = [replace(entry, media=[]) for entry in system_prompt]
         if inline:
-            self._place_before_next_turn(inline, run)
-        if system_prompt and policy.system_role:
+            self._place_before_next_turn(inline, locate_leading_run(self.parts))
+        if system_prompt and has_system_role:
             self._write_system_prompt(system_prompt)
-            self._add_moves(leading, "folded", "leading")
-            self._add_moves(self._hoisted, "hoisted", "leading")
-
-    def build_parts(self) -> list[Part]:
-        """Return the parts of the conversation, with every note written."""
-        for builder in self._builders.values():
-            builder.write_content(self._conversation.dialect.input_text_type)
-        parts = []
-        start = 0
-        for offset in sorted(self._insertions):
-            parts += self._parts[start:offset]
-            parts += self._insertions[offset]
-            start = offset
-        parts += self._parts[start:]
-        if self._merged_turns:
-            return [part for part in parts if part not in self._merged_turns]
-        return parts
+            if leading:
+                self._add_moves(leading, "folded", "leading")
+            self._add_moves(self.hoisted, "hoisted", "leading")
 
     def _place_system_message(self, instructions: list[Instruction], run: Run) -> None:
         offset = instructions[0].offset
         if _is_lone_system(instructions) and offset >= run.start:
             return self._keep_message(instructions[0])
         message = self._build_system_message(instructions, has_media=True)
-        self._insert_part(max(offset, run.start), message)
+        self.parts.insert(max(offset, run.start), message)
         self._add_moves(instructions, "folded", "system")
 
     def _place_note(self, instructions: list[Instruction], run: Run) -> None:
@@ -261,9 +271,8 @@ class _Placer:
             # The turn shares its item with results. Is it before the note, but last?
             is_last = len(turn.content) > turn.result_offset
             if not is_last or instructions[0].offset < run.start:
-                turn = self._parts[run.start - 2]
-        conversation = self._conversation
-        if turn is None or not conversation.dialect.accepts_note(turn):
+                turn = self.parts[run.start - 2]
+        if turn is None or not self.dialect.accepts_note(turn):
             return self._place_before_next_turn(instructions, run)
         if type(turn) is not ToolResult:
             return self._place_at_turn_end(instructions, turn, run.next)
@@ -271,10 +280,10 @@ class _Placer:
         texts, media = _collect_content(instructions)
         if texts:
             note = self._format_note(texts)
-            if note.fields and not conversation.dialect.accepts_blocks(turn):
+            if note.fields and not self.dialect.accepts_blocks(turn):
                 note = Text(note.string)
                 self._drop_block_fields(instructions)
-            conversation.dialect.append_note(turn, note)
+            self.dialect.append_note(turn, note)
             self._add_moves(instructions, "noted", "result end", turn.index)
         if media:  # a result takes only the text
             with_media = [
@@ -286,7 +295,7 @@ class _Placer:
         self, instructions: list[Instruction], turn: Part, next_turn: Part | None
     ) -> None:
         texts, media = _collect_content(instructions)
-        first_turn = self._merged_turns.get(turn, turn)
+        first_turn = self.merged_turns.get(turn, turn)
         builder = self._get_builder(first_turn)
         if texts or not media:
             builder.contents.append(self._format_note(texts))
@@ -299,8 +308,8 @@ class _Placer:
             and is_same_speaker(turn, next_turn)
         ):
             builder.merge_part(next_turn)
-            self._merged_turns[next_turn] = first_turn
-            self._conversation.changes.merged_count += 1
+            self.merged_turns[next_turn] = first_turn
+            self.conversation.changes.merged_count += 1
 
     def _place_before_next_turn(
         self, instructions: list[Instruction], run: Run, *, is_reported: bool = True
@@ -311,7 +320,7 @@ class _Placer:
         if turn is None or not self._is_open_user_turn(turn):
             turn = build_message("user", ABSENT)
             spot = "new turn"
-            self._insert_part(
+            self.parts.insert(
                 min(max(instructions[-1].offset, run.start), run.end), turn
             )
         builder = self._get_builder(turn)
@@ -327,11 +336,11 @@ class _Placer:
             self._add_moves(instructions, "noted", spot, turn.index)
 
     def _write_system_prompt(self, instructions: list[Instruction]) -> None:
-        conversation = self._conversation
-        dialect = conversation.dialect
+        conversation = self.conversation
+        dialect = self.dialect
         if conversation.context.system_location is _ITEM:
             message = self._build_system_message(instructions, has_media=False)
-            self._insertions.setdefault(0, []).insert(0, message)
+            self.parts.insert(0, message)
             if dialect.system_field:  # llama.cpp renders even an empty one
                 dialect.set_system_prompt(conversation.body, ABSENT)
             return
@@ -343,7 +352,7 @@ class _Placer:
     def _build_system_message(
         self, instructions: list[Instruction], *, has_media: bool
     ) -> Message:
-        dialect = self._conversation.dialect
+        dialect = self.dialect
         texts = []
         field_sets = []
         for instruction in instructions:
@@ -354,7 +363,7 @@ class _Placer:
         message = build_message("system", dialect.fold_texts(texts))
         if field_sets:
             message.set_fields(merge_fields(field_sets))
-            self._conversation.changes.not_carried |= _find_conflicts(field_sets)
+            self.conversation.changes.not_carried |= _find_conflicts(field_sets)
         if has_media:
             builder = ContentBuilder(message, [message.content])
             builder.add_media(_collect_content(instructions)[1])
@@ -364,32 +373,29 @@ class _Placer:
     def _format_note(self, texts: list[Text]) -> Text:
         """Put `texts` into the policy's template. The note keeps their fields."""
         text = texts[0] if len(texts) == 1 else merge_texts(texts)
-        prefix, suffix = self._conversation.policy.note.split("{text}")
+        prefix, suffix = self.conversation.policy.note.split("{text}")
         return Text(join_strings((prefix, text.string, suffix)), text.fields)
 
     def _is_open_user_turn(self, turn: Part) -> bool:
-        return turn.kind is USER and self._conversation.dialect.accepts_note(turn)
+        return turn.kind is USER and self.dialect.accepts_note(turn)
 
     def _get_builder(self, turn: Part) -> ContentBuilder:
-        if turn not in self._builders:
+        if turn not in self.builders:
             # Only the first turn and the latest can take another note.
-            if len(self._builders) == 2:
-                _, builder = self._builders.popitem()
-                builder.write_content(self._conversation.dialect.input_text_type)
-            self._builders[turn] = ContentBuilder(turn, [turn.content])
-        return self._builders[turn]
+            if len(self.builders) == 2:
+                _, builder = self.builders.popitem()
+                builder.write_content(self.dialect.input_text_type)
+            self.builders[turn] = ContentBuilder(turn, [turn.content])
+        return self.builders[turn]
 
     def _keep_message(self, instruction: Instruction) -> None:
         instruction.fields = NO_FIELDS
-        self._insert_part(instruction.offset, instruction.message)
-
-    def _insert_part(self, offset: int, part: Part) -> None:
-        self._insertions.setdefault(offset, []).append(part)
+        self.parts.insert(instruction.offset, instruction.message)
 
     def _drop_block_fields(self, instructions: list[Instruction]) -> None:
         for instruction in instructions:
             for text in instruction.texts:
-                self._conversation.changes.not_carried.update(text.fields)
+                self.conversation.changes.not_carried.update(text.fields)
 
     def _add_moves(
         self,

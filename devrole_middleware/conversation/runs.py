@@ -15,13 +15,12 @@ from .model import (
     CLIENT_KINDS,
     EXEMPT,
     INSTRUCTION,
+    NON_TURN_KINDS,
     RESULT,
+    USER,
     Instruction,
     Part,
-    is_in_result_item,
 )
-
-_NON_TURN_KINDS = frozenset({INSTRUCTION, EXEMPT})
 
 
 class Run(Struct, gc=False):
@@ -39,72 +38,54 @@ class Run(Struct, gc=False):
     end: int
 
 
-def extract_instructions(
-    conversation: Conversation,
-) -> tuple[list[Part], list[Instruction]]:
-    """Split the parts into the others and the instructions that are not exempt."""
-    other_parts: list[Part] = []
-    instructions = []
+def iter_runs(conversation: Conversation, parts: list[Part]) -> Iterator[Run]:
+    """Yield the runs of `conversation`, and append its other parts to `parts`.
+
+    A run is yielded before its next turn is appended, so the caller can cheaply insert
+    a part at its position.
+    """
+    instructions: list[Instruction] = []
+    previous = pending_parts = None
+    start = 0
     for part in conversation.parts:
         if part.kind is INSTRUCTION:
-            instruction = conversation.dialect.parse_instruction(part)  # type: ignore[arg-type]
+            instruction = conversation.dialect.parse_instruction(part, len(parts))  # type: ignore[arg-type]
             if instruction is not None:
-                instruction.offset = len(other_parts)
+                if not instructions:
+                    start = len(parts)
+                    while start and parts[start - 1].kind in NON_TURN_KINDS:
+                        start -= 1
+                    previous = parts[start - 1] if start else None
                 instructions.append(instruction)
                 continue
-        other_parts.append(part)
-    return other_parts, instructions
-
-
-def iter_runs(
-    conversation: Conversation, parts: list[Part], instructions: list[Instruction]
-) -> Iterator[Run]:
-    """Yield the runs of `instructions`. `parts` are the conversation's other parts.
-
-    The first run precedes the first turn, unless the conversation is a continuation.
-    Only that run can be empty.
-    """
-    run = None
-    if not conversation.context.is_continuation:
-        run = Run([], None, None, 0, len(parts))
-        for index, part in enumerate(parts):
-            if part.kind not in _NON_TURN_KINDS:
-                run.next = part
-                run.end = index
-                break
-    pending_parts = None
-    for instruction in instructions:
-        if run is not None and instruction.offset <= run.end:
-            run.instructions.append(instruction)
-            continue
-        if run is not None:
-            yield run
-        start = instruction.offset
-        while start and parts[start - 1].kind in _NON_TURN_KINDS:
-            start -= 1
-        run = Run(
-            [instruction], parts[start - 1] if start else None, None, start, len(parts)
-        )
-        for end in range(instruction.offset, len(parts)):
-            part = parts[end]
-            if part.kind in _NON_TURN_KINDS:
-                continue
-            if part.kind in CLIENT_KINDS:
-                is_pending = is_in_result_item(part)
-            elif run.previous is None or run.previous.kind in CLIENT_KINDS:
+        elif instructions and part.kind is not EXEMPT:
+            if part.kind is RESULT or (
+                part.kind is USER and part.result_offset is not None  # type: ignore[union-attr]
+            ):
+                is_pending = bool(previous) or conversation.context.is_continuation
+            elif part.kind is USER or not previous or previous.kind in CLIENT_KINDS:
                 is_pending = False
             else:
                 if pending_parts is None:
-                    pending_parts = _find_parts_before_results(parts)
+                    pending_parts = _find_parts_before_results(conversation.parts)
                 is_pending = part in pending_parts
-            if not is_pending:
-                run.next = part
-                run.end = end
-                break
-            run.previous = part
-            run.start = end + 1
-    if run is not None:
-        yield run
+            if is_pending:
+                previous = part
+                start = len(parts) + 1
+            else:
+                yield Run(instructions, previous, part, start, len(parts))
+                instructions = []
+        parts.append(part)
+    if instructions:
+        yield Run(instructions, previous, None, start, len(parts))
+
+
+def locate_leading_run(parts: list[Part]) -> Run:
+    """Return an empty run before the first turn of `parts`."""
+    for index, part in enumerate(parts):
+        if part.kind not in NON_TURN_KINDS:
+            return Run([], None, part, 0, index)
+    return Run([], None, None, 0, len(parts))
 
 
 def _find_parts_before_results(parts: list[Part]) -> set[Part]:
