@@ -117,29 +117,33 @@ def has_prefix(string: String, prefix: str) -> bool:
     return start.startswith(prefix.encode())
 
 
-def join_strings(strings: Sequence[String], separator: str = "") -> String:
-    """Join `strings` without decoding any: escaped JSON can be joined as it is."""
+def join_paragraphs(strings: Sequence[String]) -> String:
+    """Join the non-empty `strings`, with a blank line between each two.
+
+    None is decoded, because escaped JSON can be joined as it is.
+    """
+    if len(strings) == 1:
+        return strings[0]
     for string in strings:
         if type(string) is Raw:
             break
     else:
-        return separator.join(strings)  # type: ignore[arg-type]
-    if len(strings) == 1:
-        return strings[0]
-    escaped_separator = _encode(separator)[1:-1]
+        return "\n\n".join([string for string in strings if string])  # type: ignore[misc]
     pieces: list[bytes | memoryview] = [b'"']
     for string in strings:
-        encoded = string if type(string) is Raw else _encode(string)
-        pieces += (memoryview(encoded)[1:-1], escaped_separator)
+        if string:
+            data = string if type(string) is Raw else _encode(string)
+            pieces += (memoryview(data)[1:-1], rb"\n\n")
     pieces[-1] = b'"'
     return Raw(b"".join(pieces))
 
 
-def join_paragraphs(strings: Sequence[String]) -> String:
-    """Join the non-empty `strings`, with a blank line between each two."""
-    if not all(strings):
-        strings = [string for string in strings if string]
-    return join_strings(strings, "\n\n")
+def enclose_string(prefix: str, string: String, suffix: str) -> String:
+    """Return `string` between `prefix` and `suffix`, without decoding it."""
+    if type(string) is not Raw:
+        return f"{prefix}{string}{suffix}"
+    text = memoryview(string)[1:-1]
+    return Raw(b"".join((_encode(prefix)[:-1], text, _encode(suffix)[1:])))
 
 
 def decode_string(value: Value) -> str:

@@ -24,6 +24,7 @@ from ..body.values import (
     decode_fields,
     decode_list,
     decode_string,
+    enclose_string,
     format_json,
     get_json_type,
     get_string,
@@ -33,7 +34,6 @@ from ..body.values import (
     is_null,
     is_object_list,
     join_paragraphs,
-    join_strings,
 )
 
 BILLING_PREFIX = "x-anthropic-billing-header:"
@@ -173,9 +173,9 @@ def _fold_into_blocks(texts: list[Text], text_type: str) -> list[Block]:
             pieces.append(Text(join_paragraphs([text.string for text in group])))
     for previous, piece in pairwise(pieces):
         if not is_billing_line(piece.string):
-            piece.string = join_strings(("\n\n", piece.string))
+            piece.string = enclose_string("\n\n", piece.string, "")
         elif not is_billing_line(previous.string):
-            previous.string = join_strings((previous.string, "\n\n"))
+            previous.string = enclose_string("", previous.string, "\n\n")
     return [build_text_block(text_type, piece) for piece in pieces]
 
 
@@ -249,11 +249,11 @@ def _join_blocks(block_lists: list[list[Block]]) -> list[Block]:
         right_string = _get_joinable_string(next_blocks[0])
         if right_string is None:
             if left:
-                left.strings[-1] = join_strings((left.strings[-1], "\n\n"))
+                left.strings[-1] = enclose_string("", left.strings[-1], "\n\n")
         elif left and left.try_append(next_blocks[0], right_string):
             next_blocks = next_blocks[1:]
         else:
-            right_string = join_strings(("\n\n", right_string))
+            right_string = enclose_string("\n\n", right_string, "")
             joined_blocks[index + 1] = _JoinedBlock(next_blocks[0], right_string)
         blocks += next_blocks
     for index, joined_block in joined_blocks.items():

@@ -32,7 +32,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
-from ..body.values import ABSENT, NO_FIELDS, join_strings
+from ..body.values import ABSENT, NO_FIELDS, enclose_string
 from ..policy import PLACEMENTS
 from ..report import Move
 from .content import (
@@ -374,7 +374,7 @@ class _Placer(Struct, gc=False):
         """Put `texts` into the policy's template. The note keeps their fields."""
         text = texts[0] if len(texts) == 1 else merge_texts(texts)
         prefix, suffix = self.conversation.policy.note.split("{text}")
-        return Text(join_strings((prefix, text.string, suffix)), text.fields)
+        return Text(enclose_string(prefix, text.string, suffix), text.fields)
 
     def _is_open_user_turn(self, turn: Part) -> bool:
         return turn.kind is USER and self.dialect.accepts_note(turn)
