@@ -171,9 +171,9 @@ def rewrite_request(
     if is_batch and not dialect.supports_batches:
         return None
 
-    first_repairs = last_repairs = tool_repairs = _NO_REPAIRS
+    first_repairs = last_repairs = request_repairs = _NO_REPAIRS
     if policy.repairs or policy.alternate or not policy.system_role:
-        first_repairs, last_repairs, tool_repairs = select_repairs(policy)
+        first_repairs, last_repairs, request_repairs = select_repairs(policy)
     body = request.body.__replace__()
     changes = ChangeLog()
     if request.had_lone_surrogates:
@@ -194,8 +194,8 @@ def rewrite_request(
             ]
         else:
             new_items = _rewrite_items(conversation, first_repairs, last_repairs)
-        if tool_repairs:
-            apply_repairs(conversation, tool_repairs)
+        if request_repairs:
+            apply_repairs(conversation, request_repairs)
     except RecursionError:  # a nested value is decoded deeper in the stack
         raise build_nesting_error() from None
     if not (changes.moves or changes.repair_names):

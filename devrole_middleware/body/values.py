@@ -141,7 +141,7 @@ def join_paragraphs(strings: Sequence[String]) -> String:
 def enclose_string(prefix: str, string: String, suffix: str) -> String:
     """Return `string` between `prefix` and `suffix`, without decoding it."""
     if type(string) is not Raw:
-        return f"{prefix}{string}{suffix}"
+        return prefix + string + suffix  # type: ignore[operator]
     text = memoryview(string)[1:-1]
     return Raw(b"".join((_encode(prefix)[:-1], text, _encode(suffix)[1:])))
 

@@ -64,22 +64,22 @@ AFTER_PLACEMENT = (
     Repair("alternate", turns.separate_assistant_turns),
     Repair("alternate", turns.join_user_turns),
     Repair("alternate", turns.separate_client_turns),
-    # The form of the final parts, and of the request.
+    # The form of the final parts.
     Repair("missing-reasoning", reasoning.add_missing_reasoning),
     Repair("result-blocks", content.join_result_blocks),
     Repair("system-blocks", content.join_system_blocks),
     Repair("text-blocks", content.join_message_blocks),
     Repair("item-types", content.add_item_types),
-    Repair("reasoning-effort", reasoning.repair_effort_level),
-    Repair("metadata-fields", metadata.repair_metadata_fields),
 )
 # These read no part, and run once for a request, even if it is a batch.
-TOOL_REPAIRS = (
+REQUEST_REPAIRS = (
+    Repair("reasoning-effort", reasoning.repair_effort_level),
+    Repair("metadata-fields", metadata.repair_metadata_fields),
     Repair("hosted-calls", tools.remove_hosted_tools),
     Repair("tool-choice", tools.repair_tool_choice),
     Repair("tool-schemas", tools.repair_schemas),
 )
-REPAIRS = BEFORE_PLACEMENT + AFTER_PLACEMENT + TOOL_REPAIRS
+REPAIRS = BEFORE_PLACEMENT + AFTER_PLACEMENT + REQUEST_REPAIRS
 # These discard content.
 LOSSY_REPAIR_NAMES = frozenset(
     {"unsupported-reasoning", "encrypted-reasoning", "unsupported-images"}
@@ -97,7 +97,7 @@ def select_repairs(policy: Policy) -> tuple[list[Repair], ...]:
         names.add("billing-line")
     return tuple(
         [repair for repair in group if repair.name in names]
-        for group in (BEFORE_PLACEMENT, AFTER_PLACEMENT, TOOL_REPAIRS)
+        for group in (BEFORE_PLACEMENT, AFTER_PLACEMENT, REQUEST_REPAIRS)
     )
 
 

@@ -110,3 +110,11 @@ def test_conversation_of_empty_instructions_keeps_only_the_last(rewrite_body):
     messages = [{"role": "system", "note": None}, {"role": "system", "content": ""}]
     actual = rewrite_body({"messages": messages}, "chat", repairs={"empty-system"})
     assert actual == {"messages": messages[1:]}
+
+
+def test_repair_of_a_top_level_field_leaves_a_string_input_as_it_is(rewrite_body):
+    body = {"input": "Hi", "user": "a", "reasoning": {"effort": "max"}}
+    actual = rewrite_body(
+        body, "responses", repairs={"metadata-fields"}, effort_levels={"high"}
+    )
+    assert actual == {"input": "Hi", "reasoning": {"effort": "high"}}
