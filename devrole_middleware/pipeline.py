@@ -21,7 +21,7 @@ from .fitting.resolver import (
     log_warning,
 )
 from .policy import Placement, Policy, as_policy
-from .report import Report, set_policy_source
+from .report import Report
 from .request import ParsedRequest, RewriteResult, parse_request, rewrite_request
 from .settings import Settings, build_final_config
 
@@ -126,7 +126,7 @@ class Pipeline:
             is_frame: `body` is a WebSocket frame.
 
         Returns:
-            None if `body` cannot be parsed and must be forwarded as it is.
+            None if `body` is no request, and must be forwarded as it is.
 
         Raises:
             RequestError: `body` exceeds a limit. Never raised in a dry run.
@@ -134,6 +134,10 @@ class Pipeline:
         settings = self.settings
         try:
             request = parse_request(body, dialect, settings.max_body_size, encoding)
+            if is_frame:
+                if not dialect.is_request(request.body):
+                    return None
+                request.is_frame = True
             model = request.model
             if backend or policy is not None or len(model) > MAX_MODEL_NAME_LENGTH:
                 backend = _select_backend(request, backend)
@@ -142,11 +146,11 @@ class Pipeline:
                     model, dialect.api, backend, load_options, policy
                 )
                 return await self.rewrite_request(
-                    request, resolution, backend, load_options, is_frame=is_frame
+                    request, resolution, backend, load_options
                 )
             # The default middleware's path, on which each call is measurable.
             resolution = self.resolve_offline(model, dialect.api)
-            result = rewrite_request(request, resolution.policy, is_frame=is_frame)
+            result = rewrite_request(request, resolution.policy, resolution.source)
         except BodyParseError:
             return None
         except RequestError as error:
@@ -184,15 +188,13 @@ class Pipeline:
         resolution: Resolution,
         backend: Backend | None,
         load_options: Json | None,
-        *,
-        is_frame: bool = False,
     ) -> ProcessedRequest:
         """Rewrite `request` under `resolution`: the second half of `process_request`.
 
         Raises:
             RequestError: A nested value exceeds a limit.
         """
-        result = rewrite_request(request, resolution.policy, is_frame=is_frame)
+        result = rewrite_request(request, resolution.policy, resolution.source)
         server = resolution.server
         if server and server.drops_old_turns and result and backend:
             from .fitting.overflow import hoist_on_overflow
@@ -300,10 +302,8 @@ class Pipeline:
         backend: Backend | None,
     ) -> ProcessedRequest:
         """Report `result` to the hook, and select the body to forward."""
-        if result:
-            set_policy_source(result.report, resolution.source)
-            if self.report_hook:
-                call_rewrite_hook(self.report_hook, result)
+        if result and self.report_hook:
+            call_rewrite_hook(self.report_hook, result.report)
         body = result.body if result and not self.settings.dry_run else None
         return ProcessedRequest(body, request, result, resolution, backend)
 
@@ -326,12 +326,10 @@ def _select_backend(request: ParsedRequest, source: BackendSource) -> Backend | 
     return backend
 
 
-def call_rewrite_hook(
-    on_rewrite: Callable[[Report], object], result: RewriteResult
-) -> None:
-    """Pass the report of `result` to `on_rewrite`, and log any exception."""
+def call_rewrite_hook(on_rewrite: Callable[[Report], object], report: Report) -> None:
+    """Pass `report` to `on_rewrite`, and log any exception."""
     try:
-        on_rewrite(result.report)
+        on_rewrite(report)
     except Exception as error:
         import logging  # a tenth of the package's import time
 

@@ -153,6 +153,16 @@ class Policy:
         return self._description
 
     @cached_property
+    def steps(self) -> frozenset[str]:
+        """The names of `repairs`, and of the steps that the other fields imply."""
+        names: set[str] = set(self.repairs)
+        if self.alternate:
+            names |= {"alternate", "user-first", "assistant-runs"}
+        if not self.system_role:  # no provider deletes a billing line from a note
+            names.add("billing-line")
+        return frozenset(names)
+
+    @cached_property
     def _description(self) -> str:  # Every report has it.
         requirements = {
             "no system role": not self.system_role,

@@ -3,6 +3,10 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from msgspec import Struct
+
+from .policy import Policy
+
 
 class Move(NamedTuple):
     """The outcome for one instruction. Indexes refer to the list as it was sent."""
@@ -49,30 +53,22 @@ class Report:
     policy_source: str = ""
 
 
-def set_policy_source(report: Report, source: str) -> None:
-    """Complete a new `report` before anyone reads it. A copy would be much slower."""
-    report.__dict__["policy_source"] = str(source)
-
-
-class ChangeLog:
+class ChangeLog(Struct, gc=False):
     """Collects the changes to a request, for its `Report`."""
 
-    __slots__ = ("merged_count", "moves", "not_carried", "repair_names")
-
-    def __init__(self) -> None:
-        self.moves: list[Move] = []
-        self.repair_names: list[str] = []
-        self.not_carried: set[str] = set()
-        self.merged_count = 0
+    moves: list[Move] = []
+    repair_names: list[str] = []
+    not_carried: set[str] = set()
+    merged_count: int = 0
 
     def build_report(
-        self, api: str, model: str, placement: str, policy: str, seconds: float
+        self, api: str, model: str, policy: Policy, policy_source: str, seconds: float
     ) -> Report:
         names = self.repair_names
         fields: dict[str, Any] = {
             "api": api,
             "model": model,
-            "placement": placement,
+            "placement": policy.placement,
             "folded": 0,
             "hoisted": 0,
             "noted": 0,
@@ -82,8 +78,8 @@ class ChangeLog:
             "moves": tuple(self.moves),
             "seconds": seconds,
             "repaired": tuple(dict.fromkeys(names)) if names else (),
-            "policy": policy,
-            "policy_source": "",
+            "policy": str(policy),
+            "policy_source": str(policy_source),
         }
         for _, action, _, _ in self.moves:
             if action != "removed":

@@ -27,9 +27,10 @@ from .policy import METADATA_FIELDS, Policy
 from .repairs import Repair, apply_repairs, select_repairs
 from .report import ChangeLog, Report
 
-_NO_REPAIRS: list[Repair] = []
 _INSTRUCTION_ROLES = frozenset({"system", "developer"})
 _MOVING_PLACEMENTS = frozenset({"hoist", "inline", "hoist-only", "hoist-all"})
+# Finding the items around an instruction takes as long as parsing this many.
+_MIN_ITEMS_PER_INSTRUCTION = 4
 
 
 class ParsedRequest(Struct, gc=False):
@@ -40,6 +41,8 @@ class ParsedRequest(Struct, gc=False):
             that was read. It has no lone surrogate.
         body: Its record, which must not be changed.
         seconds: The time that parsing took.
+        is_frame: It is a WebSocket frame.
+        is_continuation: Its conversation continues one that it does not include.
     """
 
     dialect: Dialect
@@ -48,6 +51,8 @@ class ParsedRequest(Struct, gc=False):
     model: str
     had_lone_surrogates: bool
     seconds: float
+    is_frame: bool = False
+    is_continuation: bool = False
 
 
 class RewriteResult(Struct, gc=False):
@@ -142,17 +147,9 @@ def _read_mapping(data: Mapping[str, Any], dialect: Dialect) -> ParsedRequest:
 
 
 def rewrite_request(
-    request: ParsedRequest,
-    policy: Policy,
-    *,
-    is_frame: bool = False,
-    is_continuation: bool = False,
+    request: ParsedRequest, policy: Policy, policy_source: str = ""
 ) -> RewriteResult | None:
     """Rewrite `request` under `policy`. Every call gives the same body.
-
-    Args:
-        is_frame: The request is a WebSocket frame.
-        is_continuation: Its conversation continues one that it does not include.
 
     Returns:
         None if the original body must be forwarded.
@@ -165,63 +162,60 @@ def rewrite_request(
     items = dialect.get_items(request.body)
     if items is None or policy.placement == "off":
         return None
-    if is_frame and not dialect.is_request(request.body):
-        return None
-    is_batch = bool(items) and type(items[0]) is list
-    if is_batch and not dialect.supports_batches:
-        return None
-
-    first_repairs = last_repairs = request_repairs = _NO_REPAIRS
-    if policy.repairs or policy.alternate or not policy.system_role:
-        first_repairs, last_repairs, request_repairs = select_repairs(policy)
     body = request.body.__replace__()
+    context = dialect.get_context(body, policy, request.is_frame)
+    if request.is_continuation:
+        context = replace(context, is_continuation=True)
     changes = ChangeLog()
-    if request.had_lone_surrogates:
-        changes.repair_names.append("half-surrogates")
+    conversation = Conversation(dialect, body, items, [], policy, context, changes)
+    first_repairs, last_repairs, request_repairs = select_repairs(policy.steps)
     try:
-        context = dialect.get_context(body, policy, is_frame)
-        if is_continuation:
-            context = replace(context, is_continuation=True)
-        conversation = Conversation(dialect, body, items, [], policy, context, changes)
-        if is_batch:
-            new_items = [
-                _rewrite_items(
-                    replace(conversation, items=row), first_repairs, last_repairs
-                )
-                if type(row) is list
-                else row
-                for row in items
-            ]
-        else:
+        if not items or type(items[0]) is not list:
             new_items = _rewrite_items(conversation, first_repairs, last_repairs)
+        elif dialect.supports_batches:
+            new_items = _rewrite_batch(conversation, first_repairs, last_repairs)
+        else:
+            return None
         if request_repairs:
             apply_repairs(conversation, request_repairs)
     except RecursionError:  # a nested value is decoded deeper in the stack
         raise build_nesting_error() from None
-    if not (changes.moves or changes.repair_names):
-        return None
+    if request.had_lone_surrogates:
+        changes.repair_names.insert(0, "half-surrogates")
     if new_items is not items:
         setattr(body, dialect.items_field, new_items)
+    elif not changes.repair_names:
+        return None
     if isinstance(request.data, bytes):
         new_body: Any = dialect.scanner.encode_body(body)
     else:
         new_body = _build_mapping(request, body)
     seconds = request.seconds + perf_counter() - start_time
     report = changes.build_report(
-        dialect.api, request.model, policy.placement, str(policy), seconds
+        dialect.api, request.model, policy, policy_source, seconds
     )
     return RewriteResult(new_body, request, policy, report)
+
+
+def _rewrite_batch(
+    batch: Conversation, first_repairs: list[Repair], last_repairs: list[Repair]
+) -> list[Any]:
+    """Return the new conversations of `batch`, or its own if nothing changed."""
+    rows = []
+    for row in batch.items:
+        if type(row) is list:
+            row = _rewrite_items(replace(batch, items=row), first_repairs, last_repairs)
+        rows.append(row)
+    return rows if batch.changes.moves or batch.changes.repair_names else batch.items
 
 
 def _rewrite_items(
     conversation: Conversation, first_repairs: list[Repair], last_repairs: list[Repair]
 ) -> list[Any]:
-    """Return the new items of `conversation`, or its own if nothing changed."""
+    """Return the new items of `conversation`, or its own if nothing has changed."""
     dialect = conversation.dialect
     items = conversation.items
     policy = conversation.policy
-    changes = conversation.changes
-    change_count = len(changes.moves) + len(changes.repair_names)
     if first_repairs or last_repairs:
         conversation.parts = dialect.parse_items(items, 0, len(items))
         apply_repairs(conversation, first_repairs)
@@ -233,15 +227,17 @@ def _rewrite_items(
         rename_instructions(conversation)
     if last_repairs:
         apply_repairs(conversation, last_repairs)
-    if len(changes.moves) + len(changes.repair_names) == change_count:
-        return items
-    return dialect.write_parts(conversation.parts)
+    if conversation.changes.moves or conversation.changes.repair_names:
+        return dialect.write_parts(conversation.parts)
+    return items
 
 
 def _parse_instruction_exchanges(dialect: Dialect, items: list[Any]) -> list[Part]:
-    """Parse only the items around each instruction."""
+    """Parse the items around each instruction, and skip the others if that pays."""
     # This is the only pass over all the items, and `find` then skips them in C.
     flags = bytes([item.role in _INSTRUCTION_ROLES for item in items])
+    if len(items) <= _MIN_ITEMS_PER_INSTRUCTION * flags.count(True):
+        return dialect.parse_items(items, 0, len(items))
     parts: list[Part] = []
     end = 0
     index = flags.find(True)

@@ -219,7 +219,7 @@ class _Rewriter:
             )
         if self.on_rewrite:
             for result in results:
-                call_rewrite_hook(self.on_rewrite, result)
+                call_rewrite_hook(self.on_rewrite, result.report)
         return body
 
     def _select_default_policy(self, row: Row, *, is_training_row: bool) -> Policy:

@@ -205,7 +205,8 @@ class _ColumnRewriter:
     ) -> _ColumnResult:
         body = {"model": self._row.fields.get("model"), "messages": messages}
         request = parse_request(body, CHAT)
-        result = rewrite_request(request, self._policy, is_continuation=is_continuation)
+        request.is_continuation = is_continuation
+        result = rewrite_request(request, self._policy)
         if result is None:
             return messages, None
         return result.body["messages"], result

@@ -12,7 +12,6 @@ from ..body.values import DECODE_ERRORS, decode_string, get_json_type
 from ..errors import BodyParseError, RequestError
 from ..pipeline import Pipeline, call_rewrite_hook
 from ..policy import Policy
-from ..report import set_policy_source
 from ..settings import Settings
 from .detection import CHAT
 from .errors import InvalidRowError
@@ -122,8 +121,8 @@ class LineRewriter:
         body, results = rewrite_row(row, policy, is_training_row=is_training_row)
         if self._pipeline.report_hook:
             for result in results:
-                set_policy_source(result.report, policy_source)
-                call_rewrite_hook(self._pipeline.report_hook, result)
+                report = replace(result.report, policy_source=str(policy_source))
+                call_rewrite_hook(self._pipeline.report_hook, report)
         return body  # type: ignore[no-any-return]
 
 

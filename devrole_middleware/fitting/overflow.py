@@ -65,7 +65,8 @@ async def hoist_on_overflow(
     if not isinstance(prompt, str) or _FIRST_TURN_MARKER in prompt:
         return result, resolution
     policy = replace(resolution.policy, placement="hoist-all")
-    return rewrite_request(result.request, policy), replace(resolution, policy=policy)
+    new_result = rewrite_request(result.request, policy, resolution.source)
+    return new_result, replace(resolution, policy=policy)
 
 
 def _encode_body(result: RewriteResult) -> bytes:

@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Literal, NamedTuple
 
 from ..conversation.exchanges import Conversation
-from ..policy import Policy, RepairName
+from ..policy import RepairName
 from . import content, metadata, reasoning, tool_calls, tool_results, tools, turns
 
 
@@ -88,13 +88,8 @@ LOSSY_FEATURES = frozenset({"binary-files", "hosted-tools"})
 
 
 @lru_cache
-def select_repairs(policy: Policy) -> tuple[list[Repair], ...]:
-    """Return the repairs that `policy` enables in each of the three groups."""
-    names: set[str] = set(policy.repairs)
-    if policy.alternate:
-        names |= {"alternate", "user-first", "assistant-runs"}
-    if not policy.system_role:  # no provider deletes a billing line from a note
-        names.add("billing-line")
+def select_repairs(names: frozenset[str]) -> tuple[list[Repair], ...]:
+    """Return the repairs with these `names` in each of the three groups."""
     return tuple(
         [repair for repair in group if repair.name in names]
         for group in (BEFORE_PLACEMENT, AFTER_PLACEMENT, REQUEST_REPAIRS)
