@@ -5,6 +5,7 @@ from `rewrite()` or from a repair is a Python object. A missing field is ABSENT.
 """
 
 import re
+import struct
 from collections.abc import Mapping, Sequence
 from types import NoneType
 from typing import Any
@@ -38,6 +39,7 @@ _match_empty_value = re.compile(rb'null|false|""|\[\s*\]|\{\s*\}').match
 _match_blank_string = re.compile(rb'"(?:\s|\\[nrt])*+"').fullmatch
 _match_object_list = re.compile(rb"\[\s*[{\]]").match
 
+_unpack_first_byte = struct.Struct("B").unpack_from  # faster than a memoryview
 _encode = json.Encoder().encode
 _decode_list = json.Decoder(list[Raw]).decode
 _decode_object = json.Decoder(dict[str, Raw]).decode
@@ -47,7 +49,7 @@ _decode_string = json.Decoder(str).decode
 def get_json_type(value: Value) -> type:
     """Return `str`, `list`, `dict`, `NoneType` for null or ABSENT, or else `object`."""
     if type(value) is Raw:
-        return _TYPE_BY_FIRST_BYTE.get(memoryview(value)[0], object)
+        return _TYPE_BY_FIRST_BYTE.get(_unpack_first_byte(value)[0], object)
     if isinstance(value, str):
         return str
     if value is None or value is ABSENT:
@@ -92,7 +94,7 @@ def is_object_list(value: Value) -> bool:
 def get_string(value: Value) -> String | None:
     """Return `value`, still undecoded, if it is a string. Otherwise return None."""
     if type(value) is Raw:
-        if memoryview(value)[0] != _QUOTE:
+        if _unpack_first_byte(value)[0] != _QUOTE:
             return None
         return value if len(value) > 2 else ""
     return value if isinstance(value, str) else None

@@ -156,6 +156,8 @@ def enclose_in_tags(
 
 def fold_texts(texts: list[Text], text_type: str) -> Value:
     """Join `texts` as paragraphs: a string, or blocks if a text needs its own block."""
+    if len(texts) == 1 and not texts[0].fields:
+        return texts[0].string
     strings = []
     for text in texts:
         if _needs_own_block(text):

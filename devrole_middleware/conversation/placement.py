@@ -128,10 +128,6 @@ class _Placer(Struct, gc=False):
         conversation = self.conversation
         leading_run = None
         for run in iter_runs(conversation, self.parts):
-            for instruction in run.instructions:
-                if instruction.fields:
-                    self._read_fields(run)
-                    break
             if run.previous or conversation.context.is_continuation:
                 self._place_later_run(run)
             else:
@@ -154,25 +150,22 @@ class _Placer(Struct, gc=False):
         self.moves.sort()
         conversation.changes.moves += self.moves
         if self.annotated:
+            self.annotated.sort(key=lambda entry: entry.message.index or 0)
             self.dialect.merge_settings(conversation.body, self.annotated)
             for instruction in self.annotated:
                 conversation.changes.not_carried.update(instruction.fields)
 
-    def _read_fields(self, run: Run) -> None:
-        """Take the dialect's own fields from `run`, and remove what has expired."""
+    def _read_fields(self, instruction: Instruction) -> bool:
+        """Set aside the fields that the dialect reads; False if `instruction` expired."""
+        self.annotated.append(instruction)
+        for name in self.dialect.separate_fields:
+            instruction.fields.pop(name, None)
         if self.expired_indexes is None:
             self.expired_indexes = self.dialect.find_expired(self.conversation.items)
-        instructions = []
-        for instruction in run.instructions:
-            if instruction.fields:
-                self.annotated.append(instruction)
-                for name in self.dialect.separate_fields:
-                    instruction.fields.pop(name, None)
-            if instruction.message.index in self.expired_indexes:
-                self._add_moves([instruction], "removed")
-            else:
-                instructions.append(instruction)
-        run.instructions = instructions
+        if instruction.message.index not in self.expired_indexes:
+            return True
+        self._add_moves([instruction], "removed")
+        return False
 
     def _place_later_run(self, run: Run) -> None:
         """Place a `run` that follows a turn, in this request or in a stored one."""
@@ -183,8 +176,10 @@ class _Placer(Struct, gc=False):
             or (run.next and run.next.kind in CLIENT_KINDS)
         )
         inline = []
-        needs_note = policy.placement != "hoist-only" or not policy.system_role
+        needs_note = False
         for instruction in run.instructions:
+            if instruction.fields and not self._read_fields(instruction):
+                continue
             if is_answered_turn or instruction.media:
                 inline.append(instruction)
             elif not instruction.texts:
@@ -201,7 +196,7 @@ class _Placer(Struct, gc=False):
                     needs_note = True
         if not inline:
             return
-        if needs_note:
+        if policy.placement != "hoist-only" or needs_note or not policy.system_role:
             self._place_note(inline, run)
         else:
             self._place_system_message(inline, run)
@@ -210,7 +205,11 @@ class _Placer(Struct, gc=False):
         """Place the `run` before the first turn, and the whole system prompt."""
         policy = self.conversation.policy
         context = self.conversation.context
-        instructions = run.instructions
+        instructions = [
+            instruction
+            for instruction in run.instructions
+            if not instruction.fields or self._read_fields(instruction)
+        ]
         if (
             not self.hoisted
             and policy.system_role
@@ -259,10 +258,11 @@ class _Placer(Struct, gc=False):
 
     def _place_system_message(self, instructions: list[Instruction], run: Run) -> None:
         offset = instructions[0].offset
-        if _is_lone_system(instructions) and offset >= run.start:
+        start = run.find_start(self.parts)
+        if _is_lone_system(instructions) and offset >= start:
             return self._keep_message(instructions[0])
         message = self._build_system_message(instructions, has_media=True)
-        self.parts.insert(max(offset, run.start), message)
+        self.parts.insert(max(offset, start), message)
         self._add_moves(instructions, "folded", "system")
 
     def _place_note(self, instructions: list[Instruction], run: Run) -> None:
@@ -270,8 +270,9 @@ class _Placer(Struct, gc=False):
         if type(turn) is Message and turn.result_offset is not None:
             # The turn shares its item with results. Is it before the note, but last?
             is_last = len(turn.content) > turn.result_offset
-            if not is_last or instructions[0].offset < run.start:
-                turn = self.parts[run.start - 2]
+            start = run.find_start(self.parts)
+            if not is_last or instructions[0].offset < start:
+                turn = self.parts[start - 2]
         if turn is None or not self.dialect.accepts_note(turn):
             return self._place_before_next_turn(instructions, run)
         if type(turn) is not ToolResult:
@@ -320,9 +321,8 @@ class _Placer(Struct, gc=False):
         if turn is None or not self._is_open_user_turn(turn):
             turn = build_message("user", ABSENT)
             spot = "new turn"
-            self.parts.insert(
-                min(max(instructions[-1].offset, run.start), run.end), turn
-            )
+            offset = max(instructions[-1].offset, run.find_start(self.parts))
+            self.parts.insert(min(offset, run.end), turn)
         builder = self._get_builder(turn)
         if texts or not media:
             builder.contents.insert(0, self._format_note(texts))

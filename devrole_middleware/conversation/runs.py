@@ -7,6 +7,7 @@ call from its result, so a run among calls counts as following their last result
 """
 
 from collections.abc import Iterator
+from typing import Any
 
 from msgspec import Struct
 
@@ -27,15 +28,20 @@ class Run(Struct, gc=False):
     """Instructions, and the turns beside them; None at an end of the conversation.
 
     Attributes:
-        start, end: The offsets between those turns, in the list of the parts that are
-            not instructions. Only exempt items lie between the two.
+        end: The offset of `next`, in the list of the parts that are not instructions.
     """
 
     instructions: list[Instruction]
     previous: Part | None
     next: Part | None
-    start: int
     end: int
+
+    def find_start(self, parts: list[Part]) -> int:
+        """Return the offset after `previous`. Only exempt items lie before `end`."""
+        start = self.end
+        while start and parts[start - 1].kind in NON_TURN_KINDS:
+            start -= 1
+        return start
 
 
 def iter_runs(conversation: Conversation, parts: list[Part]) -> Iterator[Run]:
@@ -46,46 +52,41 @@ def iter_runs(conversation: Conversation, parts: list[Part]) -> Iterator[Run]:
     """
     instructions: list[Instruction] = []
     previous = pending_parts = None
-    start = 0
+    part: Any
     for part in conversation.parts:
-        if part.kind is INSTRUCTION:
-            instruction = conversation.dialect.parse_instruction(part, len(parts))  # type: ignore[arg-type]
+        kind = part.kind
+        if kind is INSTRUCTION:
+            instruction = conversation.dialect.parse_instruction(part, len(parts))
             if instruction is not None:
-                if not instructions:
-                    start = len(parts)
-                    while start and parts[start - 1].kind in NON_TURN_KINDS:
-                        start -= 1
-                    previous = parts[start - 1] if start else None
                 instructions.append(instruction)
                 continue
-        elif instructions and part.kind is not EXEMPT:
-            if part.kind is RESULT or (
-                part.kind is USER and part.result_offset is not None  # type: ignore[union-attr]
-            ):
-                is_pending = bool(previous) or conversation.context.is_continuation
-            elif part.kind is USER or not previous or previous.kind in CLIENT_KINDS:
-                is_pending = False
-            else:
-                if pending_parts is None:
-                    pending_parts = _find_parts_before_results(conversation.parts)
-                is_pending = part in pending_parts
-            if is_pending:
-                previous = part
-                start = len(parts) + 1
-            else:
-                yield Run(instructions, previous, part, start, len(parts))
-                instructions = []
+        elif kind is not EXEMPT:
+            if instructions:
+                if kind is USER and part.result_offset is None:
+                    is_pending = False
+                elif kind in CLIENT_KINDS:  # a result, or its holder
+                    is_pending = bool(previous) or conversation.context.is_continuation
+                elif previous is None or previous.kind in CLIENT_KINDS:
+                    is_pending = False
+                else:
+                    if pending_parts is None:
+                        pending_parts = _find_parts_before_results(conversation.parts)
+                    is_pending = part in pending_parts
+                if not is_pending:
+                    yield Run(instructions, previous, part, len(parts))
+                    instructions = []
+            previous = part
         parts.append(part)
     if instructions:
-        yield Run(instructions, previous, None, start, len(parts))
+        yield Run(instructions, previous, None, len(parts))
 
 
 def locate_leading_run(parts: list[Part]) -> Run:
     """Return an empty run before the first turn of `parts`."""
     for index, part in enumerate(parts):
         if part.kind not in NON_TURN_KINDS:
-            return Run([], None, part, 0, index)
-    return Run([], None, None, 0, len(parts))
+            return Run([], None, part, index)
+    return Run([], None, None, len(parts))
 
 
 def _find_parts_before_results(parts: list[Part]) -> set[Part]:
