@@ -80,10 +80,10 @@ class DevRoleMiddleware:
             message = await receive()
             if message.get("more_body"):
                 message = await self._read_body(message, receive)
+                if message.get("more_body"):
+                    raise BodyTooLargeError(self._settings.max_body_size)
             if message["type"] != "http.request":
                 return  # the client disconnected during the upload
-            if message.get("more_body"):
-                raise BodyTooLargeError(self._settings.max_body_size)
             processed = await self._pipeline.process_request(
                 message.get("body", b""),
                 dialect,
@@ -98,16 +98,16 @@ class DevRoleMiddleware:
 
         if processed and processed.result:
             state[REPORT_STATE_KEY] = processed.result.report
-        if processed and processed.body:
-            message = {
-                "type": "http.request",
-                "body": processed.body,
-                "more_body": False,
-            }
-            other_headers.append((b"content-length", b"%d" % len(processed.body)))
-            # The scope is not copied: outer tracing layers read the route that the
-            # router will write into it.
-            scope["headers"] = other_headers
+            if processed.body:
+                message = {
+                    "type": "http.request",
+                    "body": processed.body,
+                    "more_body": False,
+                }
+                other_headers.append((b"content-length", b"%d" % len(processed.body)))
+                # The scope is not copied: outer tracing layers read the route that the
+                # router will write into it.
+                scope["headers"] = other_headers
         unread_messages = [message] if message else []
         del message, processed  # a long response must not keep a large body in memory
 

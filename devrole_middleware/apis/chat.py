@@ -158,36 +158,33 @@ class ChatDialect(Dialect):
 
     def parse_items(self, items: list[ChatItem], start: int, end: int) -> list[Part]:
         parts: list[Part] = []
-        for index in range(start, end):
-            item = items[index]
+        for index, item in enumerate(items[start:end], start):
             role = item.role
             kind = CHAT_KIND_BY_ROLE.get(role, OTHER)
             if kind is RESULT:
                 tool_type: ToolType = "function" if role == "tool" else "legacy"
                 name = getattr(item, self.result_name_field)
-                parts.append(
-                    ToolResult(
-                        item,
-                        index,
-                        kind,
-                        item.content,
-                        tool_type,
-                        item.tool_call_id,
-                        name,
-                    )
+                part: Part = ToolResult(
+                    item, index, kind, item.content, tool_type, item.tool_call_id, name
                 )
-                continue
-            message = Message(item, index, kind, item.content, role)
-            if kind is ASSISTANT and item.tool_calls is not ABSENT:
-                calls = self._parse_calls(item)
-                if calls is None:
-                    message.opaque_call_ids = ("",)
-                else:
-                    message.calls = calls
-            elif kind is OTHER and (not role or is_non_empty(item.tool_calls)):
-                message.opaque_call_ids = ("",)
-            parts.append(message)
+            elif item.tool_calls is ABSENT and role:
+                part = Message(item, index, kind, item.content, role)
+            else:
+                part = self._parse_call_message(item, index, kind)
+            parts.append(part)
         return parts
+
+    def _parse_call_message(self, item: ChatItem, index: int, kind: Kind) -> Message:
+        """Parse an `item` that has `tool_calls`, or that has no role and may have any."""
+        if kind is ASSISTANT:
+            calls = self._parse_calls(item)
+        elif kind is OTHER and (not item.role or is_non_empty(item.tool_calls)):
+            calls = None
+        else:
+            calls = []
+        if calls is None:
+            return Message(item, index, kind, item.content, item.role, (), ("",))
+        return Message(item, index, kind, item.content, item.role, calls)
 
     def _parse_calls(self, item: ChatItem) -> list[ToolCall] | None:
         """Return the calls of `item`; None if one of them cannot be read."""
@@ -242,14 +239,19 @@ class ChatDialect(Dialect):
         return item
 
     def _write_result(self, result: ToolResult) -> Any:
-        record = result.record
         role = "function" if result.tool_type == "legacy" else "tool"
-        item = update_record(
-            record, role=role, content=result.content, tool_call_id=result.call_id
-        )
-        is_named = result.call_id is ABSENT or self.result_name_field != "name"
-        if record is NO_RECORD and is_named:
-            return update_record(item, **{self.result_name_field: result.name})
+        if result.record is not NO_RECORD:
+            return update_record(
+                result.record,
+                role=role,
+                content=result.content,
+                tool_call_id=result.call_id,
+            )
+        item = ChatItem(role, result.content, tool_call_id=result.call_id)
+        if result.call_id is ABSENT or self.result_name_field != "name":
+            return build_record(
+                item, get_fields(item) | {self.result_name_field: result.name}
+            )
         return item
 
     def _write_call(self, call: ToolCall) -> Any:

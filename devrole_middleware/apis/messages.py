@@ -23,6 +23,7 @@ from ..conversation.content import (
 )
 from ..conversation.model import (
     ASSISTANT,
+    NO_RECORD,
     OTHER,
     RESULT,
     USER,
@@ -387,6 +388,7 @@ def _write_results(results: list[ToolResult], *, has_content: bool) -> Any:
             offset = result.offset
         block = result.record
         if result.is_changed:
+            block = Block() if block is NO_RECORD else block
             block = block.__replace__(
                 type="tool_result", tool_use_id=result.call_id, content=result.content
             )

@@ -222,8 +222,7 @@ class ResponsesDialect(Dialect):
         self, items: list[ResponsesItem], start: int, end: int
     ) -> list[Part]:
         parts: list[Part] = []
-        for index in range(start, end):
-            item = items[index]
+        for index, item in enumerate(items[start:end], start):
             item_type = item.type
             if item_type == "function_call":
                 part: Part = ToolCall(
@@ -265,6 +264,10 @@ class ResponsesDialect(Dialect):
             )
             item_type += "_output" if part.kind is RESULT else ""
         if isinstance(part, ToolResult):
+            if record is NO_RECORD:
+                return ResponsesItem(
+                    type=item_type, call_id=part.call_id, output=part.content
+                )
             return update_record(
                 record, type=item_type, call_id=part.call_id, output=part.content
             )

@@ -14,11 +14,11 @@ from ..policy import Policy
 from ..report import ChangeLog
 from .content import merge_fields
 from .model import (
-    CLIENT_KINDS,
     EXEMPT,
     INSTRUCTION,
     MODEL_KINDS,
     RESULT,
+    USER,
     Message,
     Part,
     RequestContext,
@@ -37,6 +37,7 @@ class Exchange(Struct, gc=False):
     """One exchange. Each side includes the instructions among its parts.
 
     Attributes:
+        index: Its position among the exchanges.
         late_results: The results in it that answer a call of an earlier exchange, each
             after that call.
         orphans: The results in it whose call is not earlier in the request.
@@ -44,6 +45,7 @@ class Exchange(Struct, gc=False):
             be moved.
     """
 
+    index: int
     model: list[Part]
     client: list[Part]
     calls: list[ToolCall]
@@ -74,14 +76,14 @@ class Exchange(Struct, gc=False):
         """
         removed_results = set(results)
         self.client = [part for part in self.client if part not in removed_results]
-        old_holders: dict[Message, None] = {}
-        for result in sorted(removed_results, key=lambda result: result.index or 0):
-            if result.holder:
-                old_holders[result.holder] = None
-                result.holder = None
-                result.offset = 0
-        if not old_holders:
+        nested_results = [result for result in removed_results if result.holder]
+        if not nested_results:
             return None
+        old_holders: dict[Any, None] = {}
+        for result in sorted(nested_results, key=lambda result: result.index or 0):
+            old_holders[result.holder] = None
+            result.holder = None
+            result.offset = 0
         used_holders = {result.holder for result in self.list_results()}
         field_sets = []
         for holder in old_holders:
@@ -156,20 +158,19 @@ class _Pairing:
     """
 
     def __init__(self, parts: list[Part]) -> None:
-        self.exchanges = _group_exchanges(parts)
-        self.irregular_exchanges: list[Exchange] = []
-        self.calls: list[ToolCall] = []
+        self.exchanges, self.irregular_exchanges = _pair_in_order(parts)
+        self.calls = [call for exchange in self.exchanges for call in exchange.calls]
         # Decoding every id is slow, so these are filled only when a result needs them.
         self._earlier_calls: dict[str, ToolCall] = {}
         self._opaque_ids: set[str] = set()
         self._indexed_count = 0
-        for index, exchange in enumerate(self.exchanges):
-            self.calls += exchange.calls
-            if not _pair_in_order(exchange):
-                self.irregular_exchanges.append(exchange)
-                self._pair_by_id(exchange, index)
+        for exchange in self.irregular_exchanges:
+            for call in exchange.calls:
+                call.results = ()
+            if RESULT in [part.kind for part in exchange.client]:
+                self._pair_by_id(exchange)
 
-    def _pair_by_id(self, exchange: Exchange, exchange_index: int) -> None:
+    def _pair_by_id(self, exchange: Exchange) -> None:
         results_by_call: dict[ToolCall, list[ToolResult]] = {}
         calls_by_id: dict[str, list[ToolCall]] = {}
         for call in reversed(exchange.calls):
@@ -189,7 +190,7 @@ class _Pairing:
             if not call_id and exchange.calls:
                 anonymous_results.append(result)
                 continue
-            self._index_calls(exchange_index)
+            self._index_calls(exchange.index)
             if call_id and call_id in self._earlier_calls:
                 late_results.append((self._earlier_calls[call_id], result))
             elif anonymous_calls:  # only the result has kept the id
@@ -226,54 +227,57 @@ class _Pairing:
         return call_id not in self._opaque_ids and "" not in self._opaque_ids
 
 
-def _group_exchanges(parts: list[Part]) -> list[Exchange]:
+def _pair_in_order(parts: list[Part]) -> tuple[list[Exchange], list[Exchange]]:
+    """Group `parts` into exchanges, and pair the results that follow their calls.
+
+    Returns:
+        All the exchanges, and those whose calls and results do not match id for id.
+    """
     model: list[Part] = []
     client: list[Part] = []
     calls: list[ToolCall] = []
-    exchanges = [Exchange(model, client, calls)]
+    exchanges = [Exchange(0, model, client, calls)]
+    irregular_exchanges = []
     is_model_turn = False
+    paired_count = 0  # or -1 after a result that does not match
     for part in parts:
-        if part.kind not in MODEL_KINDS:
+        if type(part) is ToolResult:
+            if (
+                len(client) == paired_count < len(calls)
+                and part.call_id == calls[paired_count].id
+                and part.call_id is not ABSENT
+                and part.tool_type in PAIRED_TYPES
+                and not part.offset
+            ):
+                calls[paired_count].results = (part,)
+                paired_count += 1
+            else:
+                paired_count = -1
             client.append(part)
-            if is_model_turn and part.kind in CLIENT_KINDS:
+            is_model_turn = False
+        elif part.kind not in MODEL_KINDS:
+            client.append(part)
+            if part.kind is USER:
                 is_model_turn = False
-            continue
-        if not is_model_turn:
-            model, client, calls = [], [], []
-            exchanges.append(Exchange(model, client, calls))
-            is_model_turn = True
-        elif client:  # only instructions have followed the model's last part
-            model += client
-            client.clear()
-        model.append(part)
-        if type(part) is ToolCall:
-            calls.append(part)
         else:
-            calls += part.calls
-    return exchanges
-
-
-def _pair_in_order(exchange: Exchange) -> bool:
-    """Pair by position; False unless the only results follow the calls, id for id."""
-    calls = exchange.calls
-    paired_count = 0
-    for part in exchange.client:
-        if paired_count == len(calls):
-            if part.kind is RESULT:
-                return False
-            continue
-        call = calls[paired_count]
-        if (
-            type(part) is not ToolResult
-            or part.call_id != call.id
-            or call.id is ABSENT
-            or part.tool_type not in PAIRED_TYPES
-            or part.offset
-        ):
-            return False
-        call.results = (part,)
-        paired_count += 1
-    return paired_count == len(calls)
+            if not is_model_turn:
+                if paired_count != len(calls):
+                    irregular_exchanges.append(exchanges[-1])
+                model, client, calls = [], [], []
+                exchanges.append(Exchange(len(exchanges), model, client, calls))
+                is_model_turn = True
+                paired_count = 0
+            elif client:  # only instructions have followed the model's last part
+                model += client
+                client.clear()
+            model.append(part)
+            if type(part) is ToolCall:
+                calls.append(part)
+            else:
+                calls += part.calls
+    if paired_count != len(calls):
+        irregular_exchanges.append(exchanges[-1])
+    return exchanges, irregular_exchanges
 
 
 def _pair_by_name(

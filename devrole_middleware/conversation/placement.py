@@ -156,7 +156,7 @@ class _Placer(Struct, gc=False):
                 conversation.changes.not_carried.update(instruction.fields)
 
     def _read_fields(self, instruction: Instruction) -> bool:
-        """Set aside the fields that the dialect reads; False if `instruction` expired."""
+        """Set aside the dialect's own fields. Return False if `instruction` expired."""
         self.annotated.append(instruction)
         for name in self.dialect.separate_fields:
             instruction.fields.pop(name, None)

@@ -36,25 +36,42 @@ def add_missing_results(conversation: Conversation) -> bool:
     """Give a placeholder result to each unanswered call that another turn follows."""
     is_changed = False
     for exchange in conversation.irregular_exchanges:
-        if all(call.results for call in exchange.calls) or not _can_add_results(
-            exchange
-        ):
-            continue
-        model: list[Part] = []
-        answered_calls: list[ToolCall] = []
-        for parts, calls in _split_call_groups(exchange.model):
-            model += parts
-            if answered_calls or any(call.results for call in calls):
-                answered_calls += calls
-            else:  # the model went on without these results, so its turn ends here
-                model += _complete_results(calls)
-        exchange.model = model
-        if not all(call.results for call in answered_calls):
-            exchange.put_results_first(_complete_results(answered_calls))
-        is_changed = True
+        unanswered_calls = [call for call in exchange.calls if not call.results]
+        if unanswered_calls and _can_add_results(exchange):
+            _complete_exchange(exchange)
+            is_changed = True
     if is_changed:
         conversation.apply_exchanges()
     return is_changed
+
+
+def _complete_exchange(exchange: Exchange) -> None:
+    """Add the missing results of `exchange`.
+
+    The model went on without the results of each group of calls before the first
+    answered one, so its turn ends after such a group. A group is one message. Where
+    each call is an item, an instruction ends a group.
+    """
+    model: list[Part] = []
+    calls: list[ToolCall] = []  # those that still lack results
+    answered_count = 0
+    end = 0  # in `model`, after the last of `calls`
+    for part in exchange.model:
+        new_calls = part.calls
+        ends_group = part.kind is INSTRUCTION or (new_calls and type(part) is Message)
+        if calls and ends_group and not answered_count:
+            model[end:end] = _complete_results(calls)
+            calls = []
+        model.append(part)
+        for call in new_calls:
+            calls.append(call)
+            answered_count += bool(call.results)
+            end = len(model)
+    exchange.model = model
+    if not answered_count:
+        model[end:end] = _complete_results(calls)
+    elif answered_count < len(calls):
+        exchange.put_results_first(_complete_results(calls))
 
 
 def _can_add_results(exchange: Exchange) -> bool:
@@ -65,28 +82,6 @@ def _can_add_results(exchange: Exchange) -> bool:
         if part.kind not in MODEL_KINDS and part.kind is not EXEMPT:
             return True
     return False
-
-
-def _split_call_groups(model: list[Part]) -> list[tuple[list[Part], list[ToolCall]]]:
-    """Split `model` after the last part of each group of calls, and list the calls.
-
-    A group is one message. Where each call is an item, an instruction ends a group.
-    """
-    groups: list[tuple[list[Part], list[ToolCall]]] = []
-    parts: list[Part] = []
-    is_group_open = False
-    for part in model:
-        parts.append(part)
-        if part.kind is INSTRUCTION:
-            is_group_open = False
-        elif part.calls:
-            if not is_group_open:
-                groups.append(([], []))
-            groups[-1][0].extend(parts)
-            groups[-1][1].extend(part.calls)
-            parts = []
-            is_group_open = type(part) is ToolCall
-    return [*groups, (parts, [])] if parts else groups
 
 
 def _complete_results(calls: Iterable[ToolCall]) -> list[ToolResult]:
@@ -208,6 +203,8 @@ def _are_results_first(exchange: Exchange, requires_call_order: bool) -> bool:
         if len(call.results) > 1:
             return False
         expected += call.results
+    if not expected:
+        return True
     for result in expected:
         if result.offset:
             return False
