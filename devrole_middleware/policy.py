@@ -2,9 +2,8 @@
 
 from collections.abc import Set
 from dataclasses import KW_ONLY, dataclass, field
-from functools import cached_property
 from os import PathLike
-from typing import Literal, get_args
+from typing import TYPE_CHECKING, Literal, get_args
 
 from .errors import ConfigError, require_choice, require_extra
 
@@ -116,6 +115,9 @@ class Policy:
     metadata_fields: Set[str] = frozenset()
     note: str = "<system-reminder>\n{text}\n</system-reminder>"
     unsupported_features: Set[str] = field(default=frozenset(), repr=False)
+    if TYPE_CHECKING:  # they are derived, and so are no fields of the dataclass
+        steps: frozenset[str] = field(init=False)
+        _description: str = field(init=False)
 
     def __post_init__(self) -> None:
         require_choice("placement", self.placement, PLACEMENTS)
@@ -147,14 +149,16 @@ class Policy:
         object.__setattr__(self, "effort_levels", levels)
         features = _resolve_features(repairs, self.unsupported_features)
         object.__setattr__(self, "unsupported_features", features)
+        # Every request reads these. A `cached_property` would slow down every field.
+        object.__setattr__(self, "steps", self._list_steps())
+        object.__setattr__(self, "_description", self._describe())
 
     def __str__(self) -> str:
         """List the placement and each requirement: `hoist, alternate, empty-turns`."""
         return self._description
 
-    @cached_property
-    def steps(self) -> frozenset[str]:
-        """The names of `repairs`, and of the steps that the other fields imply."""
+    def _list_steps(self) -> frozenset[str]:
+        """Return the names of `repairs`, and of the steps that the other fields imply."""
         names: set[str] = set(self.repairs)
         if self.alternate:
             names |= {"alternate", "user-first", "assistant-runs"}
@@ -162,8 +166,7 @@ class Policy:
             names.add("billing-line")
         return frozenset(names)
 
-    @cached_property
-    def _description(self) -> str:  # Every report has it.
+    def _describe(self) -> str:
         requirements = {
             "no system role": not self.system_role,
             "alternate": self.alternate,

@@ -30,7 +30,7 @@ from .report import ChangeLog, Report
 _INSTRUCTION_ROLES = frozenset({"system", "developer"})
 _MOVING_PLACEMENTS = frozenset({"hoist", "inline", "hoist-only", "hoist-all"})
 # Finding the items around an instruction takes as long as parsing this many.
-_MIN_ITEMS_PER_INSTRUCTION = 4
+_MAX_FULLY_PARSED_COUNT = 6
 
 
 class ParsedRequest(Struct, gc=False):
@@ -216,11 +216,12 @@ def _rewrite_items(
     dialect = conversation.dialect
     items = conversation.items
     policy = conversation.policy
-    if first_repairs or last_repairs:
+    if first_repairs or last_repairs or len(items) <= _MAX_FULLY_PARSED_COUNT:
         conversation.parts = dialect.parse_items(items, 0, len(items))
-        apply_repairs(conversation, first_repairs)
     else:
         conversation.parts = _parse_instruction_exchanges(dialect, items)
+    if first_repairs:
+        apply_repairs(conversation, first_repairs)
     if policy.placement in _MOVING_PLACEMENTS or not policy.system_role:
         place_instructions(conversation)
     elif policy.placement == "rename":
@@ -233,11 +234,9 @@ def _rewrite_items(
 
 
 def _parse_instruction_exchanges(dialect: Dialect, items: list[Any]) -> list[Part]:
-    """Parse the items around each instruction, and skip the others if that pays."""
+    """Parse only the items around each instruction."""
     # This is the only pass over all the items, and `find` then skips them in C.
     flags = bytes([item.role in _INSTRUCTION_ROLES for item in items])
-    if len(items) <= _MIN_ITEMS_PER_INSTRUCTION * flags.count(True):
-        return dialect.parse_items(items, 0, len(items))
     parts: list[Part] = []
     end = 0
     index = flags.find(True)

@@ -158,7 +158,8 @@ class ChatDialect(Dialect):
 
     def parse_items(self, items: list[ChatItem], start: int, end: int) -> list[Part]:
         parts: list[Part] = []
-        for index, item in enumerate(items[start:end], start):
+        for index in range(start, end):
+            item = items[index]
             role = item.role
             kind = CHAT_KIND_BY_ROLE.get(role, OTHER)
             if kind is RESULT:
@@ -175,7 +176,7 @@ class ChatDialect(Dialect):
         return parts
 
     def _parse_call_message(self, item: ChatItem, index: int, kind: Kind) -> Message:
-        """Parse an `item` that has `tool_calls`, or that has no role and may have any."""
+        """Parse an `item` that has `tool_calls`, or that has no role."""
         if kind is ASSISTANT:
             calls = self._parse_calls(item)
         elif kind is OTHER and (not item.role or is_non_empty(item.tool_calls)):

@@ -222,7 +222,8 @@ class ResponsesDialect(Dialect):
         self, items: list[ResponsesItem], start: int, end: int
     ) -> list[Part]:
         parts: list[Part] = []
-        for index, item in enumerate(items[start:end], start):
+        for index in range(start, end):
+            item = items[index]
             item_type = item.type
             if item_type == "function_call":
                 part: Part = ToolCall(
