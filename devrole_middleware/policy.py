@@ -158,7 +158,7 @@ class Policy:
         return self._description
 
     def _list_steps(self) -> frozenset[str]:
-        """Return the names of `repairs`, and of the steps that the other fields imply."""
+        """List the names of `repairs`, and of the steps that other fields imply."""
         names: set[str] = set(self.repairs)
         if self.alternate:
             names |= {"alternate", "user-first", "assistant-runs"}

@@ -81,9 +81,9 @@ class ChangeLog(Struct, gc=False):
             "policy": str(policy),
             "policy_source": str(policy_source),
         }
-        for _, action, _, _ in self.moves:
-            if action != "removed":
-                fields[action] += 1
+        for move in self.moves:
+            if move.action != "removed":
+                fields[move.action] += 1
         # A frozen dataclass's `__init__` would take a tenth of a small request's time.
         report = object.__new__(Report)
         object.__setattr__(report, "__dict__", fields)

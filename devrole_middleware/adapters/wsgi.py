@@ -99,7 +99,7 @@ def _buffer_body(environ: WSGIEnvironment, max_body_size: int) -> bytes:
     """Read the body. `wsgi.input` yields it again afterwards, even after an error."""
     content_length = environ.get("CONTENT_LENGTH")
     if content_length:
-        remaining_bytes = parse_content_length(content_length, max_body_size)
+        remaining_bytes = parse_content_length(content_length.encode(), max_body_size)
         chunk_size = remaining_bytes
     else:
         remaining_bytes = max_body_size + 1

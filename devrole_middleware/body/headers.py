@@ -14,15 +14,12 @@ BODY_HEADERS = (
 )
 
 
-def parse_content_length(header: str | bytes, max_body_size: int) -> int:
+def parse_content_length(header: bytes, max_body_size: int) -> int:
     """Parse a Content-Length, so that an oversized body is rejected unread."""
-    digits = header.strip()
-    if not (digits.isascii() and digits.isdigit()):
+    if not header.strip().isdigit():
         message = "Content-Length is not a number of bytes."
         raise RequestError(400, "invalid_content_length", message)
-    if len(digits) > 32:  # `int` refuses a very long number
-        raise BodyTooLargeError(max_body_size)
-    length = int(digits)
+    length = float(header)  # `int` refuses a very long number
     if length > max_body_size:
         raise BodyTooLargeError(max_body_size)
-    return length
+    return int(length)

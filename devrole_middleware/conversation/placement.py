@@ -33,7 +33,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec import Struct
 
 from ..body.values import ABSENT, NO_FIELDS, enclose_string
-from ..policy import PLACEMENTS
+from ..policy import PLACEMENTS, Policy
 from ..report import Move
 from .content import (
     Media,
@@ -53,6 +53,7 @@ from .model import (
     Instruction,
     Message,
     Part,
+    RequestContext,
     SystemLocation,
     ToolResult,
     build_message,
@@ -68,6 +69,7 @@ _HOISTED_ROLES = dict.fromkeys(PLACEMENTS, ()) | {
     "hoist-only": ("developer",),
     "hoist-all": ("developer", "system"),
 }
+_build_tuple = tuple.__new__  # twice as fast as a named tuple's own constructor
 _ITEM = SystemLocation.ITEM
 _UNSTORED_FIELD = SystemLocation.UNSTORED_FIELD
 
@@ -85,9 +87,12 @@ def rename_instructions(conversation: Conversation) -> None:
 
 def place_instructions(conversation: Conversation) -> None:
     """Apply the policy's placement to every instruction of `conversation`."""
-    if not conversation.policy.system_role:
+    policy = conversation.policy
+    if not policy.system_role:
         _convert_system_field(conversation)
-    _Placer(conversation, conversation.dialect).place_runs()
+    _Placer(
+        conversation, conversation.dialect, policy, conversation.context
+    ).place_runs()
 
 
 def _convert_system_field(conversation: Conversation) -> None:
@@ -116,6 +121,8 @@ class _Placer(Struct, gc=False):
 
     conversation: Conversation
     dialect: Dialect
+    policy: Policy
+    context: RequestContext
     parts: list[Part] = []
     moves: list[Move] = []
     hoisted: list[Instruction] = []
@@ -128,12 +135,12 @@ class _Placer(Struct, gc=False):
         conversation = self.conversation
         leading_run = None
         for run in iter_runs(conversation, self.parts):
-            if run.previous or conversation.context.is_continuation:
+            if run.previous is not None or self.context.is_continuation:
                 self._place_later_run(run)
             else:
                 leading_run = run
         # The system prompt is last, because it depends on what the later runs hoist.
-        if leading_run:
+        if leading_run is not None:
             self._place_leading_run(leading_run)
         elif self.hoisted:
             self._place_system_prompt([], [])
@@ -169,42 +176,45 @@ class _Placer(Struct, gc=False):
 
     def _place_later_run(self, run: Run) -> None:
         """Place a `run` that follows a turn, in this request or in a stored one."""
-        policy = self.conversation.policy
-        context = self.conversation.context
-        is_answered_turn = not (
-            (run.previous and run.previous.kind in CLIENT_KINDS)
-            or (run.next and run.next.kind in CLIENT_KINDS)
-        )
+        previous, next_turn = run.previous, run.next
+        has_client_neighbour = (
+            previous is not None and previous.kind in CLIENT_KINDS
+        ) or (next_turn is not None and next_turn.kind in CLIENT_KINDS)
         inline = []
         needs_note = False
         for instruction in run.instructions:
             if instruction.fields and not self._read_fields(instruction):
                 continue
-            if is_answered_turn or instruction.media:
+            if instruction.media or not has_client_neighbour:
                 inline.append(instruction)
             elif not instruction.texts:
                 self._add_moves([instruction], "removed")
             elif (
-                instruction.message.role not in _HOISTED_ROLES[policy.placement]
-                or context.is_continuation
+                instruction.message.role not in _HOISTED_ROLES[self.policy.placement]
+                or self.context.is_continuation
             ):
                 inline.append(instruction)
             else:
                 self.hoisted.append(instruction)
-                if context.system_location is _UNSTORED_FIELD and policy.system_role:
+                if (
+                    self.context.system_location is _UNSTORED_FIELD
+                    and self.policy.system_role
+                ):
                     inline.append(instruction)  # the next turn must have the text too
                     needs_note = True
         if not inline:
             return
-        if policy.placement != "hoist-only" or needs_note or not policy.system_role:
+        if (
+            self.policy.placement != "hoist-only"
+            or needs_note
+            or not self.policy.system_role
+        ):
             self._place_note(inline, run)
         else:
             self._place_system_message(inline, run)
 
     def _place_leading_run(self, run: Run) -> None:
         """Place the `run` before the first turn, and the whole system prompt."""
-        policy = self.conversation.policy
-        context = self.conversation.context
         instructions = [
             instruction
             for instruction in run.instructions
@@ -212,14 +222,14 @@ class _Placer(Struct, gc=False):
         ]
         if (
             not self.hoisted
-            and policy.system_role
-            and context.keeps_lone_system
+            and self.policy.system_role
+            and self.context.keeps_lone_system
             and _is_lone_system(instructions)
         ):
             return self._keep_message(instructions[0])
         user_turn = None
-        if run.next is None and context.expects_answer:
-            user_turn = _choose_user_turn(instructions, context.system_location)
+        if run.next is None and self.context.expects_answer:
+            user_turn = _choose_user_turn(instructions, self.context.system_location)
 
         leading = []
         inline = []
@@ -232,7 +242,10 @@ class _Placer(Struct, gc=False):
             elif not instruction.media:
                 self._add_moves([instruction], "removed")
                 continue
-            if context.system_location is _UNSTORED_FIELD and policy.system_role:
+            if (
+                self.context.system_location is _UNSTORED_FIELD
+                and self.policy.system_role
+            ):
                 inline.append(instruction)
             elif instruction.media:  # templates reject images in a system message
                 inline.append(replace(instruction, texts=[]))
@@ -242,26 +255,38 @@ class _Placer(Struct, gc=False):
         self, leading: list[Instruction], inline: list[Instruction]
     ) -> None:
         """Write `leading` and the hoisted instructions, and a note of `inline`."""
-        has_system_role = self.conversation.policy.system_role
         system_prompt = leading + self.hoisted
         if len(system_prompt) > 1:  # a developer's text comes last, to take precedence
             system_prompt.sort(key=_is_developer_message)
-        if not has_system_role:
+        if not self.policy.system_role:
             inline[:0] = [replace(entry, media=[]) for entry in system_prompt]
+            system_prompt = []
         if inline:
             self._place_before_next_turn(inline, locate_leading_run(self.parts))
-        if system_prompt and has_system_role:
-            self._write_system_prompt(system_prompt)
-            if leading:
-                self._add_moves(leading, "folded", "leading")
-            self._add_moves(self.hoisted, "hoisted", "leading")
+        if not system_prompt:
+            return
+        if self.context.system_location is _ITEM:
+            self.parts.insert(0, self._build_system_message(system_prompt))
+            if self.dialect.system_field:  # llama.cpp renders even an empty one
+                self.dialect.set_system_prompt(self.conversation.body, ABSENT)
+        else:
+            texts, _ = _collect_content(system_prompt)
+            self.dialect.extend_system_prompt(self.conversation.body, texts)
+            if not self.dialect.has_system_blocks:
+                self._drop_block_fields(system_prompt)
+        if leading:
+            self._add_moves(leading, "folded", "leading")
+        self._add_moves(self.hoisted, "hoisted", "leading")
 
     def _place_system_message(self, instructions: list[Instruction], run: Run) -> None:
         offset = instructions[0].offset
         start = run.find_start(self.parts)
         if _is_lone_system(instructions) and offset >= start:
             return self._keep_message(instructions[0])
-        message = self._build_system_message(instructions, has_media=True)
+        message = self._build_system_message(instructions)
+        builder = ContentBuilder(message, [message.content])
+        builder.add_media(_collect_content(instructions)[1])
+        builder.write_content(self.dialect.input_text_type)
         self.parts.insert(max(offset, start), message)
         self._add_moves(instructions, "folded", "system")
 
@@ -335,24 +360,8 @@ class _Placer(Struct, gc=False):
         if is_reported:
             self._add_moves(instructions, "noted", spot, turn.index)
 
-    def _write_system_prompt(self, instructions: list[Instruction]) -> None:
-        conversation = self.conversation
-        dialect = self.dialect
-        if conversation.context.system_location is _ITEM:
-            message = self._build_system_message(instructions, has_media=False)
-            self.parts.insert(0, message)
-            if dialect.system_field:  # llama.cpp renders even an empty one
-                dialect.set_system_prompt(conversation.body, ABSENT)
-            return
-        texts = [text for instruction in instructions for text in instruction.texts]
-        dialect.extend_system_prompt(conversation.body, texts)
-        if not dialect.has_system_blocks:
-            self._drop_block_fields(instructions)
-
-    def _build_system_message(
-        self, instructions: list[Instruction], *, has_media: bool
-    ) -> Message:
-        dialect = self.dialect
+    def _build_system_message(self, instructions: list[Instruction]) -> Message:
+        """Build a system message with the texts and the fields of `instructions`."""
         texts = []
         field_sets = []
         for instruction in instructions:
@@ -360,20 +369,16 @@ class _Placer(Struct, gc=False):
             if instruction.fields:
                 field_sets.append(instruction.fields)
                 instruction.fields = NO_FIELDS
-        message = build_message("system", dialect.fold_texts(texts))
+        message = build_message("system", self.dialect.fold_texts(texts))
         if field_sets:
             message.set_fields(merge_fields(field_sets))
             self.conversation.changes.not_carried |= _find_conflicts(field_sets)
-        if has_media:
-            builder = ContentBuilder(message, [message.content])
-            builder.add_media(_collect_content(instructions)[1])
-            builder.write_content(dialect.input_text_type)
         return message
 
     def _format_note(self, texts: list[Text]) -> Text:
         """Put `texts` into the policy's template. The note keeps their fields."""
         text = texts[0] if len(texts) == 1 else merge_texts(texts)
-        prefix, suffix = self.conversation.policy.note.split("{text}")
+        prefix, suffix = self.policy.note.split("{text}")
         return Text(enclose_string(prefix, text.string, suffix), text.fields)
 
     def _is_open_user_turn(self, turn: Part) -> bool:
@@ -406,7 +411,7 @@ class _Placer(Struct, gc=False):
     ) -> None:
         for instruction in instructions:
             fields = (instruction.message.index, action, spot, target)
-            self.moves.append(tuple.__new__(Move, fields))  # twice as fast as `Move()`
+            self.moves.append(_build_tuple(Move, fields))
 
 
 def _choose_user_turn(
