@@ -302,9 +302,12 @@ class Pipeline:
         backend: Backend | None,
     ) -> ProcessedRequest:
         """Report `result` to the hook, and select the body to forward."""
-        if result and self.report_hook:
-            call_rewrite_hook(self.report_hook, result.report)
-        body = result.body if result and not self.settings.dry_run else None
+        body = None
+        if result is not None:
+            if self.report_hook is not None:
+                call_rewrite_hook(self.report_hook, result.report)
+            if not self.settings.dry_run:
+                body = result.body
         return ProcessedRequest(body, request, result, resolution, backend)
 
     def _report_dry_run(self, report: Report) -> None:

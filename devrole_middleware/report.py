@@ -61,6 +61,12 @@ class ChangeLog(Struct, gc=False):
     not_carried: set[str] = set()
     merged_count: int = 0
 
+    def extend(self, other: ChangeLog) -> None:
+        self.moves += other.moves
+        self.repair_names += other.repair_names
+        self.not_carried |= other.not_carried
+        self.merged_count += other.merged_count
+
     def build_report(
         self, api: str, model: str, policy: Policy, policy_source: str, seconds: float
     ) -> Report:

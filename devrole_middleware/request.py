@@ -204,7 +204,9 @@ def _rewrite_batch(
     rows = []
     for row in batch.items:
         if type(row) is list:
-            row = _rewrite_items(replace(batch, items=row), first_repairs, last_repairs)
+            conversation = replace(batch, items=row, changes=ChangeLog())
+            row = _rewrite_items(conversation, first_repairs, last_repairs)
+            batch.changes.extend(conversation.changes)
         rows.append(row)
     return rows if batch.changes.moves or batch.changes.repair_names else batch.items
 
@@ -212,7 +214,7 @@ def _rewrite_batch(
 def _rewrite_items(
     conversation: Conversation, first_repairs: list[Repair], last_repairs: list[Repair]
 ) -> list[Any]:
-    """Return the new items of `conversation`, or its own if nothing has changed."""
+    """Return the new items of `conversation`, or its own if nothing changed."""
     dialect = conversation.dialect
     items = conversation.items
     policy = conversation.policy

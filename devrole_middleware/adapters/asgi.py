@@ -57,7 +57,8 @@ class DevRoleMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self._config_error:
             return await _fail_startup(scope, receive, send, self._config_error)
-        if scope.get("method") != "POST" and scope["type"] != "websocket":
+        is_post = scope.get("method") == "POST"
+        if not is_post and scope["type"] != "websocket":
             return await self.app(scope, receive, send)
         # Some servers include `root_path` in `path`. A duplicated prefix is harmless,
         # because routes match by suffix.
@@ -69,7 +70,7 @@ class DevRoleMiddleware:
             self._detect_host(scope)
         state = scope.setdefault("state", {})
         state[REPORT_STATE_KEY] = None
-        if scope["type"] == "websocket":
+        if not is_post:
             if dialect.supports_websocket:
                 receive = self._wrap_websocket_receive(scope, dialect, receive, send)
             return await self.app(scope, receive, send)
@@ -96,7 +97,7 @@ class DevRoleMiddleware:
                 return await _send_error(send, dialect, error)
             processed = None
 
-        if processed and processed.result:
+        if processed is not None and processed.result is not None:
             state[REPORT_STATE_KEY] = processed.result.report
             if processed.body:
                 message = {

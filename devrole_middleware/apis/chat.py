@@ -62,6 +62,7 @@ CHAT_KIND_BY_ROLE: dict[object, Kind] = {
     "tool": RESULT,
     "function": RESULT,
 }
+_MESSAGE_KINDS = frozenset(KIND_BY_ROLE.values())
 # Servers read these as strings, and fail on null.
 _STRING_FIELDS = ("name", "tool_call_id", "reasoning_content", "reasoning")
 
@@ -160,23 +161,22 @@ class ChatDialect(Dialect):
         parts: list[Part] = []
         for index in range(start, end):
             item = items[index]
-            role = item.role
-            kind = CHAT_KIND_BY_ROLE.get(role, OTHER)
-            if kind is RESULT:
-                tool_type: ToolType = "function" if role == "tool" else "legacy"
+            kind = CHAT_KIND_BY_ROLE.get(item.role, OTHER)
+            if kind in _MESSAGE_KINDS and item.tool_calls is ABSENT:
+                parts.append(Message(item, index, kind, item.content, item.role))
+            elif kind is RESULT:
+                tool_type: ToolType = "function" if item.role == "tool" else "legacy"
                 name = getattr(item, self.result_name_field)
-                part: Part = ToolResult(
+                result = ToolResult(
                     item, index, kind, item.content, tool_type, item.tool_call_id, name
                 )
-            elif item.tool_calls is ABSENT and role:
-                part = Message(item, index, kind, item.content, role)
+                parts.append(result)
             else:
-                part = self._parse_call_message(item, index, kind)
-            parts.append(part)
+                parts.append(self._parse_call_message(item, index, kind))
         return parts
 
     def _parse_call_message(self, item: ChatItem, index: int, kind: Kind) -> Message:
-        """Parse an `item` that has `tool_calls`, or that has no role."""
+        """Parse an `item` that has `tool_calls`, or an unknown role."""
         if kind is ASSISTANT:
             calls = self._parse_calls(item)
         elif kind is OTHER and (not item.role or is_non_empty(item.tool_calls)):
@@ -228,9 +228,9 @@ class ChatDialect(Dialect):
             call.tool_type = "legacy"
 
     def write_part(self, part: Part) -> Any:
-        if isinstance(part, ToolResult):
+        if type(part) is not Message:
+            assert type(part) is ToolResult
             return self._write_result(part)
-        assert isinstance(part, Message)
         item = write_message(part, part.content)
         if part.calls:
             calls = [self._write_call(call) for call in part.calls]

@@ -210,7 +210,7 @@ def set_field(body: Record | DictRecord, name: str, value: Value) -> None:
 def get_other_fields(record: Record) -> Fields:
     """Return a new dict of the fields of `record`, less its `core_fields`."""
     core_fields = record.core_fields
-    if isinstance(record, Record) and not any(astuple(record)[len(core_fields) :]):
+    if type(record) is not DictRecord and not any(astuple(record)[len(core_fields) :]):
         return {}
     fields = get_fields(record)
     for name in core_fields:

@@ -123,7 +123,7 @@ class Scanner:
 
     def encode_body(self, body: Body) -> bytes:
         """Encode `body`, with its fields in the order of a Struct's."""
-        if not isinstance(body, DictRecord):
+        if type(body) is not DictRecord:
             return encode_json(body)
         fields = get_fields(body)
         names = (*self._body_names, *sorted(fields))

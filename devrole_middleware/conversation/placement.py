@@ -87,12 +87,31 @@ def rename_instructions(conversation: Conversation) -> None:
 
 def place_instructions(conversation: Conversation) -> None:
     """Apply the policy's placement to every instruction of `conversation`."""
-    policy = conversation.policy
+    policy, context = conversation.policy, conversation.context
     if not policy.system_role:
         _convert_system_field(conversation)
-    _Placer(
-        conversation, conversation.dialect, policy, conversation.context
-    ).place_runs()
+    moves = conversation.changes.moves
+    placer = _Placer(conversation, conversation.dialect, policy, context, moves)
+    leading_run = None
+    for run in iter_runs(conversation, placer.parts):
+        if run.previous is not None or context.is_continuation:
+            placer.place_later_run(run)
+        else:
+            leading_run = run
+    # The system prompt is last, because it depends on what the later runs hoist.
+    if leading_run is not None:
+        placer.place_leading_run(leading_run)
+    elif placer.hoisted:
+        placer.place_system_prompt([], [])
+    if not moves:
+        return
+
+    moves.sort()
+    if placer.builders:
+        placer.write_notes()
+    if placer.annotated:
+        placer.merge_settings()
+    conversation.set_parts(placer.parts)
 
 
 def _convert_system_field(conversation: Conversation) -> None:
@@ -112,8 +131,8 @@ class _Placer(Struct, gc=False):
     """Writes the runs of one conversation into its other parts.
 
     Attributes:
-        parts: The new parts, up to the current run.
         moves: One for each instruction that has changed so far.
+        parts: The new parts, up to the current run.
         annotated: The instructions that were sent with other fields.
         builders: The new content of the turns that take notes.
         merged_turns: Each turn that was merged, with the turn that now holds it.
@@ -123,58 +142,15 @@ class _Placer(Struct, gc=False):
     dialect: Dialect
     policy: Policy
     context: RequestContext
+    moves: list[Move]
     parts: list[Part] = []
-    moves: list[Move] = []
     hoisted: list[Instruction] = []
     annotated: list[Instruction] = []
     builders: dict[Part, ContentBuilder] = {}
     merged_turns: dict[Part, Part] = {}
     expired_indexes: set[int] | None = None
 
-    def place_runs(self) -> None:
-        conversation = self.conversation
-        leading_run = None
-        for run in iter_runs(conversation, self.parts):
-            if run.previous is not None or self.context.is_continuation:
-                self._place_later_run(run)
-            else:
-                leading_run = run
-        # The system prompt is last, because it depends on what the later runs hoist.
-        if leading_run is not None:
-            self._place_leading_run(leading_run)
-        elif self.hoisted:
-            self._place_system_prompt([], [])
-        if not self.moves:
-            return
-
-        parts = self.parts
-        if self.builders:
-            for builder in self.builders.values():
-                builder.write_content(self.dialect.input_text_type)
-            if self.merged_turns:
-                parts = [part for part in parts if part not in self.merged_turns]
-        conversation.set_parts(parts)
-        self.moves.sort()
-        conversation.changes.moves += self.moves
-        if self.annotated:
-            self.annotated.sort(key=lambda entry: entry.message.index or 0)
-            self.dialect.merge_settings(conversation.body, self.annotated)
-            for instruction in self.annotated:
-                conversation.changes.not_carried.update(instruction.fields)
-
-    def _read_fields(self, instruction: Instruction) -> bool:
-        """Set aside the dialect's own fields. Return False if `instruction` expired."""
-        self.annotated.append(instruction)
-        for name in self.dialect.separate_fields:
-            instruction.fields.pop(name, None)
-        if self.expired_indexes is None:
-            self.expired_indexes = self.dialect.find_expired(self.conversation.items)
-        if instruction.message.index not in self.expired_indexes:
-            return True
-        self._add_moves([instruction], "removed")
-        return False
-
-    def _place_later_run(self, run: Run) -> None:
+    def place_later_run(self, run: Run) -> None:
         """Place a `run` that follows a turn, in this request or in a stored one."""
         previous, next_turn = run.previous, run.next
         has_client_neighbour = (
@@ -213,7 +189,7 @@ class _Placer(Struct, gc=False):
         else:
             self._place_system_message(inline, run)
 
-    def _place_leading_run(self, run: Run) -> None:
+    def place_leading_run(self, run: Run) -> None:
         """Place the `run` before the first turn, and the whole system prompt."""
         instructions = [
             instruction
@@ -249,9 +225,9 @@ class _Placer(Struct, gc=False):
                 inline.append(instruction)
             elif instruction.media:  # templates reject images in a system message
                 inline.append(replace(instruction, texts=[]))
-        self._place_system_prompt(leading, inline)
+        self.place_system_prompt(leading, inline)
 
-    def _place_system_prompt(
+    def place_system_prompt(
         self, leading: list[Instruction], inline: list[Instruction]
     ) -> None:
         """Write `leading` and the hoisted instructions, and a note of `inline`."""
@@ -277,6 +253,32 @@ class _Placer(Struct, gc=False):
         if leading:
             self._add_moves(leading, "folded", "leading")
         self._add_moves(self.hoisted, "hoisted", "leading")
+
+    def write_notes(self) -> None:
+        """Write the turns that take notes, and remove those that were merged."""
+        for builder in self.builders.values():
+            builder.write_content(self.dialect.input_text_type)
+        if self.merged_turns:
+            self.parts = [part for part in self.parts if part not in self.merged_turns]
+
+    def merge_settings(self) -> None:
+        """Move the instructions' settings into the body, and report lost fields."""
+        self.annotated.sort(key=lambda instruction: instruction.message.index or 0)
+        self.dialect.merge_settings(self.conversation.body, self.annotated)
+        for instruction in self.annotated:
+            self.conversation.changes.not_carried.update(instruction.fields)
+
+    def _read_fields(self, instruction: Instruction) -> bool:
+        """Set aside the dialect's own fields. Return False if `instruction` expired."""
+        self.annotated.append(instruction)
+        for name in self.dialect.separate_fields:
+            instruction.fields.pop(name, None)
+        if self.expired_indexes is None:
+            self.expired_indexes = self.dialect.find_expired(self.conversation.items)
+        if instruction.message.index not in self.expired_indexes:
+            return True
+        self._add_moves([instruction], "removed")
+        return False
 
     def _place_system_message(self, instructions: list[Instruction], run: Run) -> None:
         offset = instructions[0].offset
@@ -369,7 +371,10 @@ class _Placer(Struct, gc=False):
             if instruction.fields:
                 field_sets.append(instruction.fields)
                 instruction.fields = NO_FIELDS
-        message = build_message("system", self.dialect.fold_texts(texts))
+        content = self.dialect.fold_texts(texts)
+        message = Message(
+            NO_RECORD, None, INSTRUCTION, content, "system", is_changed=True
+        )
         if field_sets:
             message.set_fields(merge_fields(field_sets))
             self.conversation.changes.not_carried |= _find_conflicts(field_sets)

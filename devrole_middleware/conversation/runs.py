@@ -63,16 +63,16 @@ def iter_runs(conversation: Conversation, parts: list[Part]) -> Iterator[Run]:
         elif kind is not EXEMPT:
             if instructions:
                 if kind is USER and part.result_offset is None:
-                    is_pending = False
+                    ends_run = True
                 elif kind in CLIENT_KINDS:  # a result, or its holder
-                    is_pending = bool(previous) or conversation.context.is_continuation
+                    ends_run = not (previous or conversation.context.is_continuation)
                 elif previous is None or previous.kind in CLIENT_KINDS:
-                    is_pending = False
+                    ends_run = True
                 else:
                     if pending_parts is None:
                         pending_parts = _find_parts_before_results(conversation.parts)
-                    is_pending = part in pending_parts
-                if not is_pending:
+                    ends_run = part not in pending_parts
+                if ends_run:
                     yield Run(instructions, previous, part, len(parts))
                     instructions = []
             previous = part
