@@ -117,7 +117,7 @@ class Policy:
     unsupported_features: Set[str] = field(default=frozenset(), repr=False)
     if TYPE_CHECKING:  # they are derived, and so are no fields of the dataclass
         steps: frozenset[str] = field(init=False)
-        _description: str = field(init=False)
+        description: str = field(init=False)
 
     def __post_init__(self) -> None:
         require_choice("placement", self.placement, PLACEMENTS)
@@ -151,11 +151,11 @@ class Policy:
         object.__setattr__(self, "unsupported_features", features)
         # Every request reads these. A `cached_property` would slow down every field.
         object.__setattr__(self, "steps", self._list_steps())
-        object.__setattr__(self, "_description", self._describe())
+        object.__setattr__(self, "description", self._describe())
 
     def __str__(self) -> str:
         """List the placement and each requirement: `hoist, alternate, empty-turns`."""
-        return self._description
+        return self.description
 
     def _list_steps(self) -> frozenset[str]:
         """List the names of `repairs`, and of the steps that other fields imply."""

@@ -84,7 +84,7 @@ class ChangeLog(Struct, gc=False):
             "moves": tuple(self.moves),
             "seconds": seconds,
             "repaired": tuple(dict.fromkeys(names)) if names else (),
-            "policy": str(policy),
+            "policy": policy.description,
             "policy_source": str(policy_source),
         }
         for move in self.moves:

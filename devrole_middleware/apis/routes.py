@@ -1,6 +1,7 @@
 """Maps a request's path to its API."""
 
 from collections.abc import Mapping
+from functools import lru_cache
 
 from ..errors import ConfigError, require_choice
 from . import DIALECTS, Dialect
@@ -13,6 +14,9 @@ class Routes:
 
     Args:
         paths: Suffixes to add, each with its API, or to remove, with None.
+
+    Attributes:
+        match: Returns the dialect of the longest suffix of a path, or None.
     """
 
     def __init__(self, paths: Mapping[str, str | None]) -> None:
@@ -30,21 +34,16 @@ class Routes:
             if api is not None:
                 require_choice(f"API for {path!r}:", api, (*DIALECTS, "off"))
             dialect_by_path["/" + path.strip("/")] = DIALECTS.get(api or "off")
-        dialect_by_suffix = {
+        self._dialect_by_suffix = {
             path + ending: dialect
             for ending in _OPTIONAL_ENDINGS
             for path, dialect in dialect_by_path.items()
         }
+        self._suffixes = sorted(self._dialect_by_suffix, key=len, reverse=True)
+        self.match = lru_cache(self._find_dialect)
 
-        # Indexed by last segment, so that any other route costs one lookup.
-        self._candidates: dict[str, list[tuple[str, Dialect | None]]] = {}
-        for suffix in sorted(dialect_by_suffix, key=len, reverse=True):
-            candidates = self._candidates.setdefault(suffix.rpartition("/")[2], [])
-            candidates.append((suffix, dialect_by_suffix[suffix]))
-
-    def match(self, path: str) -> Dialect | None:
-        """Return the dialect of the longest suffix that matches `path`."""
-        for suffix, dialect in self._candidates.get(path.rpartition("/")[2], ()):
+    def _find_dialect(self, path: str) -> Dialect | None:
+        for suffix in self._suffixes:
             if path.endswith(suffix):
-                return dialect
+                return self._dialect_by_suffix[suffix]
         return None

@@ -19,7 +19,9 @@ def parse_content_length(header: bytes, max_body_size: int) -> int:
     if not header.strip().isdigit():
         message = "Content-Length is not a number of bytes."
         raise RequestError(400, "invalid_content_length", message)
-    length = float(header)  # `int` refuses a very long number
+    if len(header) > 32:  # `int` refuses a very long number
+        raise BodyTooLargeError(max_body_size)
+    length = int(header)
     if length > max_body_size:
         raise BodyTooLargeError(max_body_size)
-    return int(length)
+    return length
