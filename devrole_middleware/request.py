@@ -221,7 +221,7 @@ def _rewrite_items(
     if first_repairs or last_repairs or len(items) <= _MAX_FULLY_PARSED_COUNT:
         conversation.parts = dialect.parse_items(items, 0, len(items))
     else:
-        conversation.parts = _parse_instruction_exchanges(dialect, items)
+        conversation.parts = _parse_around_instructions(dialect, items)
     if first_repairs:
         apply_repairs(conversation, first_repairs)
     if policy.placement in _MOVING_PLACEMENTS or not policy.system_role:
@@ -235,7 +235,7 @@ def _rewrite_items(
     return items
 
 
-def _parse_instruction_exchanges(dialect: Dialect, items: list[Any]) -> list[Part]:
+def _parse_around_instructions(dialect: Dialect, items: list[Any]) -> list[Part]:
     """Parse only the items around each instruction."""
     # This is the only pass over all the items, and `find` then skips them in C.
     flags = bytes([item.role in _INSTRUCTION_ROLES for item in items])
@@ -244,7 +244,7 @@ def _parse_instruction_exchanges(dialect: Dialect, items: list[Any]) -> list[Par
     index = flags.find(True)
     while index >= 0:
         unparsed_start = end
-        start, end = _find_exchange_side(dialect, items, index, end)
+        start, end = _find_neighbours(dialect, items, index, end)
         if start > unparsed_start:
             parts.append(
                 UnparsedItems(NO_RECORD, None, OTHER, items[unparsed_start:start])
@@ -256,33 +256,28 @@ def _parse_instruction_exchanges(dialect: Dialect, items: list[Any]) -> list[Par
     return parts
 
 
-def _find_exchange_side(
+def _find_neighbours(
     dialect: Dialect, items: list[Any], index: int, min_index: int
 ) -> tuple[int, int]:
     """Return the start and the end of the items that the instruction at `index` needs.
 
-    That is the client's side of its exchange. If it follows an item of the model, it is
-    the whole exchange, because the model's turn may have calls that await results.
+    They reach from the client's previous item to the end of the client's side of the
+    exchange, because the model's items in between may have calls that await results.
     """
-    get_kind = dialect.get_kind
     start = index
-    has_client_turn = False
+    is_model_turn = False
     while start > min_index:
-        kind = get_kind(items[start - 1])
-        if kind in MODEL_KINDS and has_client_turn:
-            break
-        if kind in CLIENT_KINDS:
-            has_client_turn = True
-        elif kind in MODEL_KINDS:
-            while start > min_index and get_kind(items[start - 1]) not in CLIENT_KINDS:
-                start -= 1
-            break
         start -= 1
-    for end in range(index + 1, len(items)):
-        kind = get_kind(items[end])
+        kind = dialect.get_kind(items[start])
         if kind in CLIENT_KINDS:
-            has_client_turn = True
-        elif has_client_turn and kind in MODEL_KINDS:
+            break
+        if kind in MODEL_KINDS:
+            is_model_turn = True
+    for end in range(index + 1, len(items)):
+        kind = dialect.get_kind(items[end])
+        if kind in CLIENT_KINDS:
+            is_model_turn = False
+        elif kind in MODEL_KINDS and not is_model_turn:
             return start, end
     return start, len(items)
 

@@ -12,7 +12,7 @@ from ..body.records import (
     get_fields,
 )
 from ..body.scanner import Scanner
-from ..body.values import ABSENT, decode_fields, decode_string, is_non_empty
+from ..body.values import ABSENT, Value, decode_fields, decode_string, is_non_empty
 from ..conversation.content import (
     Text,
     build_text_block,
@@ -125,15 +125,18 @@ class MessagesDialect(Dialect):
         self, items: list[MessagesItem], start: int, end: int
     ) -> list[Part]:
         parts: list[Part] = []
+        # Only its call says that a program reads a result.
+        has_program_call = start > 0 and _follows_program_call(items, start)
         for index in range(start, end):
             item = items[index]
             kind = KIND_BY_ROLE.get(item.role, OTHER)
             message = Message(item, index, kind, item.content, item.role)
             if kind is USER:
-                parts += _split_results(message, items, index)
+                parts += _split_results(message, not has_program_call)
+                has_program_call = False
                 continue
             if kind is ASSISTANT:
-                _split_calls(message)
+                has_program_call = _split_calls(message)
             elif kind is OTHER:
                 blocks = decode_blocks(item.content)
                 calls = [block for block in blocks if block.type == "tool_use"]
@@ -315,11 +318,18 @@ class MessagesDialect(Dialect):
         return {"type": "error", "error": {"type": error_type, "message": str(error)}}
 
 
-def _split_calls(message: Message) -> None:
-    """Move the `tool_use` blocks of `message` from its content to its calls."""
+def _split_calls(message: Message) -> bool:
+    """Move the `tool_use` blocks of `message` from its content to its calls.
+
+    Returns:
+        Whether a program has made one of its calls.
+    """
     calls = []
     other_blocks = []
+    has_program_call = False
     for block in decode_blocks(message.content):
+        if block.caller is not ABSENT and _is_program(block.caller):
+            has_program_call = True
         if block.type == "tool_use":
             calls.append(
                 ToolCall(
@@ -338,17 +348,16 @@ def _split_calls(message: Message) -> None:
     if calls:
         message.calls = calls
         message.content = other_blocks
+    return has_program_call
 
 
-def _split_results(
-    message: Message, items: list[MessagesItem], index: int
-) -> list[Part]:
+def _split_results(message: Message, accepts_text: bool) -> list[Part]:
     """Return the results in `message`, and then `message` if it has other content."""
     parts: list[Any] = []
     other_blocks: list[Block] = []
     for block in decode_blocks(message.content):
         if block.type == "tool_result":
-            message.result_offset = len(other_blocks)
+            message.result_offset = offset = len(other_blocks)
             parts.append(
                 ToolResult(
                     block,
@@ -359,16 +368,14 @@ def _split_results(
                     block.tool_use_id,
                     block.name,
                     message,
-                    len(other_blocks),
+                    offset,
+                    accepts_text,
                 )
             )
         else:
             other_blocks.append(block)
     if not parts:
         return [message]
-    if index and _follows_program_call(items, index):
-        for result in parts:
-            result.accepts_text = False
     message.content = other_blocks
     if other_blocks:
         parts.append(message)
@@ -432,16 +439,18 @@ def _has_signed_block(item: MessagesItem) -> bool:
 
 
 def _follows_program_call(items: list[MessagesItem], index: int) -> bool:
-    """Return whether a program reads the result at `index`. Only its call says so."""
+    """Return whether a program has made a call in the turn before `index`."""
     index -= 1
-    while index > 0 and items[index].role == "system":
+    while index > 0 and items[index].role in ("system", "developer"):
         index -= 1
     for block in decode_blocks(items[index].content):
-        if block.caller is not ABSENT:
-            caller_type = decode_string(decode_fields(block.caller).get("type"))
-            if caller_type not in ("", "direct"):
-                return True
+        if block.caller is not ABSENT and _is_program(block.caller):
+            return True
     return False
+
+
+def _is_program(caller: Value) -> bool:
+    return decode_string(decode_fields(caller).get("type")) not in ("", "direct")
 
 
 def _from_chat_message(message: Json) -> Json:

@@ -14,7 +14,6 @@ from msgspec import Struct
 from .exchanges import Conversation
 from .model import (
     CLIENT_KINDS,
-    EXEMPT,
     INSTRUCTION,
     NON_TURN_KINDS,
     RESULT,
@@ -54,17 +53,11 @@ def iter_runs(conversation: Conversation, parts: list[Part]) -> Iterator[Run]:
     previous = pending_parts = None
     part: Any
     for part in conversation.parts:
-        kind = part.kind
-        if kind is INSTRUCTION:
-            instruction = conversation.dialect.parse_instruction(part, len(parts))
-            if instruction is not None:
-                instructions.append(instruction)
-                continue
-        elif kind is not EXEMPT:
+        if part.kind not in NON_TURN_KINDS:
             if instructions:
-                if kind is USER and part.result_offset is None:
+                if part.kind is USER and part.result_offset is None:
                     ends_run = True
-                elif kind in CLIENT_KINDS:  # a result, or its holder
+                elif part.kind in CLIENT_KINDS:  # a result, or its holder
                     ends_run = not (previous or conversation.context.is_continuation)
                 elif previous is None or previous.kind in CLIENT_KINDS:
                     ends_run = True
@@ -76,6 +69,11 @@ def iter_runs(conversation: Conversation, parts: list[Part]) -> Iterator[Run]:
                     yield Run(instructions, previous, part, len(parts))
                     instructions = []
             previous = part
+        elif part.kind is INSTRUCTION:
+            instruction = conversation.dialect.parse_instruction(part, len(parts))
+            if instruction is not None:
+                instructions.append(instruction)
+                continue
         parts.append(part)
     if instructions:
         yield Run(instructions, previous, None, len(parts))
