@@ -117,6 +117,7 @@ class Policy:
     unsupported_features: Set[str] = field(default=frozenset(), repr=False)
     if TYPE_CHECKING:  # they are derived, and so are no fields of the dataclass
         steps: frozenset[str] = field(init=False)
+        note_affixes: list[str] = field(init=False)
         description: str = field(init=False)
 
     def __post_init__(self) -> None:
@@ -151,6 +152,7 @@ class Policy:
         object.__setattr__(self, "unsupported_features", features)
         # Every request reads these. A `cached_property` would slow down every field.
         object.__setattr__(self, "steps", self._list_steps())
+        object.__setattr__(self, "note_affixes", self.note.split("{text}"))
         object.__setattr__(self, "description", self._describe())
 
     def __str__(self) -> str:

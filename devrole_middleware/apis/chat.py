@@ -249,7 +249,8 @@ class ChatDialect(Dialect):
                 tool_call_id=result.call_id,
             )
         item = ChatItem(role, result.content, tool_call_id=result.call_id)
-        if result.call_id is ABSENT or self.result_name_field != "name":
+        is_named = result.call_id is ABSENT or self.result_name_field != "name"
+        if is_named and is_non_empty(result.name):
             return build_record(
                 item, get_fields(item) | {self.result_name_field: result.name}
             )

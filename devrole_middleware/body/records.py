@@ -162,8 +162,8 @@ def create_list_decoder[T: Record](record_class: type[T]) -> Callable[[Value], l
     decode_structs = json.Decoder(list[record_class]).decode  # type: ignore[valid-type]
 
     def decode_records(value: Value) -> list[T]:
-        if type(value) is list and value and isinstance(value[0], Record):
-            return value  # the scanner has decoded it
+        if type(value) is list and value and hasattr(value[0], "core_fields"):
+            return value  # it holds records already
         if get_json_type(value) is not list:
             return []
         if type(value) is Raw:

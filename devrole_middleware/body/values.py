@@ -133,9 +133,10 @@ def join_paragraphs(strings: Sequence[String]) -> String:
         return "\n\n".join([string for string in strings if string])  # type: ignore[misc]
     pieces: list[bytes | memoryview] = [b'"']
     for string in strings:
-        if string:
-            data = string if type(string) is Raw else _encode(string)
-            pieces += (memoryview(data)[1:-1], rb"\n\n")
+        if type(string) is Raw:
+            pieces += (memoryview(string)[1:-1], rb"\n\n")
+        elif string:
+            pieces += (_encode(string)[1:-1], rb"\n\n")
     pieces[-1] = b'"'
     return Raw(b"".join(pieces))
 

@@ -165,16 +165,12 @@ class _Pairing:
         self._opaque_ids: set[str] = set()
         self._indexed_count = 0
         for exchange in self.irregular_exchanges:
-            for call in exchange.calls:
-                call.results = ()
-            if RESULT in [part.kind for part in exchange.client]:
-                self._pair_by_id(exchange)
+            self._pair_by_id(exchange)
 
     def _pair_by_id(self, exchange: Exchange) -> None:
-        results_by_call: dict[ToolCall, list[ToolResult]] = {}
         calls_by_id: dict[str, list[ToolCall]] = {}
         for call in reversed(exchange.calls):
-            call.results = results_by_call[call] = []
+            call.results = []
             calls_by_id.setdefault(decode_string(call.id), []).append(call)
         anonymous_calls = calls_by_id.pop("", [])
         anonymous_results = []
@@ -185,7 +181,7 @@ class _Pairing:
             if call_id in calls_by_id:
                 stack = calls_by_id[call_id]
                 call = stack.pop() if len(stack) > 1 else stack[0]
-                results_by_call[call].append(result)
+                call.results.append(result)
                 continue
             if not call_id and exchange.calls:
                 anonymous_results.append(result)
@@ -194,11 +190,11 @@ class _Pairing:
             if call_id and call_id in self._earlier_calls:
                 late_results.append((self._earlier_calls[call_id], result))
             elif anonymous_calls:  # only the result has kept the id
-                results_by_call[anonymous_calls.pop()].append(result)
+                anonymous_calls.pop().results.append(result)
             elif self._is_orphan(call_id):
                 orphans.append(result)
         if anonymous_results:
-            _pair_by_name(exchange.calls, anonymous_results, results_by_call)
+            _pair_by_name(exchange.calls, anonymous_results)
         exchange.late_results = late_results
         exchange.orphans = orphans
         for part in exchange.model:
@@ -249,7 +245,7 @@ def _pair_in_order(parts: list[Part]) -> tuple[list[Exchange], list[Exchange]]:
                 and part.tool_type in PAIRED_TYPES
                 and not part.offset
             ):
-                calls[paired_count].results = (part,)
+                calls[paired_count].results = [part]
                 paired_count += 1
             else:
                 paired_count = -1
@@ -280,11 +276,7 @@ def _pair_in_order(parts: list[Part]) -> tuple[list[Exchange], list[Exchange]]:
     return exchanges, irregular_exchanges
 
 
-def _pair_by_name(
-    calls: list[ToolCall],
-    results: list[ToolResult],
-    results_by_call: dict[ToolCall, list[ToolResult]],
-) -> None:
+def _pair_by_name(calls: list[ToolCall], results: list[ToolResult]) -> None:
     """Give each of `results` to an unanswered call: by name, or else by position."""
     calls_by_name: dict[str, list[ToolCall]] = {}
     for call in reversed(calls):
@@ -294,9 +286,9 @@ def _pair_by_name(
     for result in results:
         stack = calls_by_name.get(decode_string(result.name))
         if stack:
-            results_by_call[stack.pop()].append(result)
+            stack.pop().results.append(result)
         else:
             unnamed_results.append(result)
     unanswered_calls = (call for call in calls if not call.results)
     for result in unnamed_results:
-        results_by_call[next(unanswered_calls, calls[-1])].append(result)
+        next(unanswered_calls, calls[-1]).results.append(result)

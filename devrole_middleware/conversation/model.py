@@ -70,6 +70,7 @@ MAX_COPIED_LENGTH = 128  # of a value that is written many times
 _SHARED_FIELDS = ("name", "weight")
 _METADATA_FIELDS = ("name", "id", "status", "phase", "cache_control")
 
+_NOT_PAIRED: Any = ()  # a new list for each call would be wasted
 NO_RECORD: Any = build_record(Item, {})  # the record of a part that a rewrite adds
 
 
@@ -138,7 +139,7 @@ class ToolCall(_BasePart):
     id: Value
     name: Value
     arguments: Value
-    results: Sequence[ToolResult] = ()
+    results: list[ToolResult] = _NOT_PAIRED
 
     @property
     def calls(self) -> Sequence[ToolCall]:

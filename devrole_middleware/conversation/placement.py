@@ -383,7 +383,7 @@ class _Placer(Struct, gc=False):
     def _format_note(self, texts: list[Text]) -> Text:
         """Put `texts` into the policy's template. The note keeps their fields."""
         text = texts[0] if len(texts) == 1 else merge_texts(texts)
-        prefix, suffix = self.policy.note.split("{text}")
+        prefix, suffix = self.policy.note_affixes
         return Text(enclose_string(prefix, text.string, suffix), text.fields)
 
     def _is_open_user_turn(self, turn: Part) -> bool:

@@ -36,17 +36,15 @@ def add_missing_results(conversation: Conversation) -> bool:
     """Give a placeholder result to each unanswered call that another turn follows."""
     is_changed = False
     for exchange in conversation.irregular_exchanges:
-        unanswered_calls = [call for call in exchange.calls if not call.results]
-        if unanswered_calls and _can_add_results(exchange):
-            _complete_exchange(exchange)
-            is_changed = True
+        if _can_add_results(exchange):
+            is_changed |= _complete_exchange(exchange)
     if is_changed:
         conversation.apply_exchanges()
     return is_changed
 
 
-def _complete_exchange(exchange: Exchange) -> None:
-    """Add the missing results of `exchange`.
+def _complete_exchange(exchange: Exchange) -> bool:
+    """Add the missing results of `exchange`, and return whether there were any.
 
     The model went on without the results of each group of calls before the first
     answered one, so its turn ends after such a group. A group is one message. Where
@@ -57,21 +55,26 @@ def _complete_exchange(exchange: Exchange) -> None:
     answered_count = 0
     end = 0  # in `model`, after the last of `calls`
     for part in exchange.model:
-        new_calls = part.calls
-        ends_group = part.kind is INSTRUCTION or (new_calls and type(part) is Message)
-        if calls and ends_group and not answered_count:
-            model[end:end] = _complete_results(calls)
-            calls = []
+        if type(part) is ToolCall:
+            new_calls: Sequence[ToolCall] = (part,)
+        else:
+            new_calls = part.calls
+            ends_group = new_calls or part.kind is INSTRUCTION
+            if calls and ends_group and not answered_count:
+                model[end:end] = _complete_results(calls)
+                calls = []
         model.append(part)
         for call in new_calls:
             calls.append(call)
-            answered_count += bool(call.results)
             end = len(model)
-    exchange.model = model
+            if call.results:
+                answered_count += 1
     if not answered_count:
         model[end:end] = _complete_results(calls)
     elif answered_count < len(calls):
         exchange.put_results_first(_complete_results(calls))
+    exchange.model = model
+    return answered_count < len(exchange.calls)
 
 
 def _can_add_results(exchange: Exchange) -> bool:
@@ -96,7 +99,7 @@ def _complete_results(calls: Iterable[ToolCall]) -> list[ToolResult]:
                 ambiguous_ids.add(decode_string(call.id))
             continue
         call_id = call.id if is_non_empty(call.id) else ABSENT
-        name = call.name if is_non_empty(call.name) else ABSENT
+        name = call.name
         if (
             ambiguous_ids
             and call_id is not ABSENT
