@@ -13,24 +13,15 @@ from .body.limits import MAX_VALUE_COUNT, build_nesting_error, check_value_count
 from .body.records import get_fields, to_python
 from .body.values import ABSENT, DECODE_ERRORS, decode_string
 from .conversation.exchanges import Conversation
-from .conversation.model import (
-    CLIENT_KINDS,
-    MODEL_KINDS,
-    NO_RECORD,
-    OTHER,
-    Part,
-    UnparsedItems,
-)
 from .conversation.placement import place_instructions, rename_instructions
+from .conversation.windows import parse_around_instructions
 from .errors import BodyParseError, BodyTooLargeError
 from .policy import METADATA_FIELDS, Policy
 from .repairs import Repair, apply_repairs, select_repairs
 from .report import ChangeLog, Report
 
-_INSTRUCTION_ROLES = frozenset({"system", "developer"})
 _MOVING_PLACEMENTS = frozenset({"hoist", "inline", "hoist-only", "hoist-all"})
-# Finding the items around an instruction takes as long as parsing this many.
-_MAX_FULLY_PARSED_COUNT = 6
+_MIN_SKIPPABLE_COUNT = 7  # fewer items are parsed faster than they are searched
 
 
 class ParsedRequest(Struct, gc=False):
@@ -218,10 +209,10 @@ def _rewrite_items(
     dialect = conversation.dialect
     items = conversation.items
     policy = conversation.policy
-    if first_repairs or last_repairs or len(items) <= _MAX_FULLY_PARSED_COUNT:
+    if first_repairs or last_repairs or len(items) < _MIN_SKIPPABLE_COUNT:
         conversation.parts = dialect.parse_items(items, 0, len(items))
     else:
-        conversation.parts = _parse_around_instructions(dialect, items)
+        conversation.parts = parse_around_instructions(dialect, items)
     if first_repairs:
         apply_repairs(conversation, first_repairs)
     if policy.placement in _MOVING_PLACEMENTS or not policy.system_role:
@@ -233,53 +224,6 @@ def _rewrite_items(
     if conversation.changes.moves or conversation.changes.repair_names:
         return dialect.write_parts(conversation.parts)
     return items
-
-
-def _parse_around_instructions(dialect: Dialect, items: list[Any]) -> list[Part]:
-    """Parse only the items around each instruction."""
-    # This is the only pass over all the items, and `find` then skips them in C.
-    flags = bytes([item.role in _INSTRUCTION_ROLES for item in items])
-    parts: list[Part] = []
-    end = 0
-    index = flags.find(True)
-    while index >= 0:
-        unparsed_start = end
-        start, end = _find_neighbours(dialect, items, index, end)
-        if start > unparsed_start:
-            parts.append(
-                UnparsedItems(NO_RECORD, None, OTHER, items[unparsed_start:start])
-            )
-        parts += dialect.parse_items(items, start, end)
-        index = flags.find(True, end)
-    if end < len(items):
-        parts.append(UnparsedItems(NO_RECORD, None, OTHER, items[end:]))
-    return parts
-
-
-def _find_neighbours(
-    dialect: Dialect, items: list[Any], index: int, min_index: int
-) -> tuple[int, int]:
-    """Return the start and the end of the items that the instruction at `index` needs.
-
-    They reach from the client's previous item to the end of the client's side of the
-    exchange, because the model's items in between may have calls that await results.
-    """
-    start = index
-    is_model_turn = False
-    while start > min_index:
-        start -= 1
-        kind = dialect.get_kind(items[start])
-        if kind in CLIENT_KINDS:
-            break
-        if kind in MODEL_KINDS:
-            is_model_turn = True
-    for end in range(index + 1, len(items)):
-        kind = dialect.get_kind(items[end])
-        if kind in CLIENT_KINDS:
-            is_model_turn = False
-        elif kind in MODEL_KINDS and not is_model_turn:
-            return start, end
-    return start, len(items)
 
 
 def _build_mapping(request: ParsedRequest, body: Any) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Anthropic Messages. Tool calls and results are blocks of messages."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from ..body.records import (
@@ -148,23 +149,26 @@ class MessagesDialect(Dialect):
         items = []
         results: list[ToolResult] = []  # a run of them that share a holder
         for part in parts:
-            if results:
-                holder = results[0].holder
-                if type(part) is not ToolResult or part.holder is not holder:
-                    items.append(_write_results(results, has_content=part is holder))
-                    results = []
-                    if part is holder:
-                        continue
             if type(part) is ToolResult:
+                if results and part.holder is not results[0].holder:
+                    items.append(_write_results(results, ()))
+                    results = []
                 results.append(part)
-            elif not part.is_changed:
+                continue
+            if results:
+                is_holder = part is results[0].holder
+                items.append(_write_results(results, part.content if is_holder else ()))
+                results = []
+                if is_holder:
+                    continue
+            if not part.is_changed:
                 items.append(part.record)
             elif type(part) is UnparsedItems:
                 items += part.content
             else:
                 items.append(self.write_part(part))
         if results:
-            items.append(_write_results(results, has_content=False))
+            items.append(_write_results(results, ()))
         return items
 
     def write_part(self, part: Part) -> Any:
@@ -382,11 +386,12 @@ def _split_results(message: Message, accepts_text: bool) -> list[Part]:
     return parts
 
 
-def _write_results(results: list[ToolResult], *, has_content: bool) -> Any:
-    """Return the user message of `results`, with their holder's other blocks or not."""
-    holder = results[0].holder or build_message("user", [])
+def _write_results(results: list[ToolResult], other_blocks: Sequence[Block]) -> Any:
+    """Return the user message that holds `results`, among `other_blocks`."""
+    holder = results[0].holder
+    if holder is None:
+        holder = build_message("user", [])
     is_changed = holder.is_changed
-    other_blocks = holder.content if has_content else []
     blocks: list[Block] = []
     offset = 0
     for result in results:
@@ -403,7 +408,8 @@ def _write_results(results: list[ToolResult], *, has_content: bool) -> Any:
         blocks.append(block)
     if not is_changed:
         return holder.record
-    blocks += other_blocks[offset:]
+    if other_blocks:
+        blocks += other_blocks[offset:]
     return write_message(holder, blocks)
 
 

@@ -423,6 +423,10 @@ class ResponsesDialect(Dialect):
 
 def _parse_other_item(item: ResponsesItem, index: int) -> Part:
     """Parse an `item` that is neither a function's call nor its output."""
+    type_kind = _get_type_kind(item.type)
+    if type_kind is None and item.role:
+        kind = KIND_BY_ROLE.get(item.role, OTHER)
+        return Message(item, index, kind, item.content, item.role)
     if item.type == "custom_tool_call":
         return ToolCall(
             item,
@@ -434,7 +438,6 @@ def _parse_other_item(item: ResponsesItem, index: int) -> Part:
             item.name,
             item.input,
         )
-    type_kind = _get_type_kind(item.type)
     if type_kind is RESULT:
         tool_type: ToolType = (
             "custom" if item.type == "custom_tool_call_output" else "built-in"
@@ -442,8 +445,7 @@ def _parse_other_item(item: ResponsesItem, index: int) -> Part:
         return ToolResult(
             item, index, RESULT, item.output, tool_type, item.call_id, item.name
         )
-    kind = type_kind or KIND_BY_ROLE.get(item.role, OTHER)
-    message = Message(item, index, kind, item.content, item.role)
+    message = Message(item, index, type_kind or OTHER, item.content, item.role)
     if type_kind is ASSISTANT:  # a built-in tool has a result type of its own
         message.opaque_call_ids = (decode_string(item.call_id),)
     elif item.type == "item_reference" or not (item.type or item.role):
