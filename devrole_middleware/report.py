@@ -88,8 +88,9 @@ class ChangeLog(Struct, gc=False):
             "policy_source": str(policy_source),
         }
         for move in self.moves:
-            if move.action != "removed":
-                fields[move.action] += 1
+            action = move[1]  # faster than by name
+            if action != "removed":
+                fields[action] += 1
         # A frozen dataclass's `__init__` would take a tenth of a small request's time.
         report = object.__new__(Report)
         object.__setattr__(report, "__dict__", fields)

@@ -67,6 +67,7 @@ KIND_BY_ROLE: dict[object, Kind] = {
     "user": USER,
     "assistant": ASSISTANT,
 }
+get_role_kind = KIND_BY_ROLE.get  # a method of an imported name is bound at each call
 
 _DEFAULT_CONTEXT = RequestContext()
 # Beside these blocks in a tool result, templates drop text and Anthropic rejects it.

@@ -38,7 +38,6 @@ from ..conversation.model import (
     ToolChange,
     ToolResult,
     UnparsedItems,
-    build_message,
 )
 from ..errors import RequestError
 from ..policy import Policy
@@ -50,6 +49,7 @@ from .base import (
     copy_field,
     decode_arguments,
     get_content_text,
+    get_role_kind,
     write_message,
 )
 from .blocks import decode_base64_text, format_hosted_value
@@ -61,6 +61,7 @@ _BODY_NAMES = """max_tokens stream temperature top_p top_k stop_sequences
     cache_control speed anthropic_version"""
 # A result that moved into a user turn would be taken for a real one.
 _EXEMPT_BLOCK_TYPES = (*TOOL_CHANGE_TYPES, "tool_result")
+_EMPTY_BLOCK = Block()
 _ERROR_TYPES = {
     400: "invalid_request_error",
     413: "request_too_large",
@@ -130,7 +131,7 @@ class MessagesDialect(Dialect):
         has_program_call = start > 0 and _follows_program_call(items, start)
         for index in range(start, end):
             item = items[index]
-            kind = KIND_BY_ROLE.get(item.role, OTHER)
+            kind = get_role_kind(item.role, OTHER)
             message = Message(item, index, kind, item.content, item.role)
             if kind is USER:
                 parts += _split_results(message, not has_program_call)
@@ -388,29 +389,28 @@ def _split_results(message: Message, accepts_text: bool) -> list[Part]:
 
 def _write_results(results: list[ToolResult], other_blocks: Sequence[Block]) -> Any:
     """Return the user message that holds `results`, among `other_blocks`."""
-    holder = results[0].holder
-    if holder is None:
-        holder = build_message("user", [])
-    is_changed = holder.is_changed
     blocks: list[Block] = []
     offset = 0
+    is_changed = False
     for result in results:
         if result.offset > offset:
             blocks += other_blocks[offset : result.offset]
             offset = result.offset
         block = result.record
         if result.is_changed:
-            block = Block() if block is NO_RECORD else block
-            block = block.__replace__(
+            block = (_EMPTY_BLOCK if block is NO_RECORD else block).__replace__(
                 type="tool_result", tool_use_id=result.call_id, content=result.content
             )
             is_changed = True
         blocks.append(block)
-    if not is_changed:
-        return holder.record
     if other_blocks:
         blocks += other_blocks[offset:]
-    return write_message(holder, blocks)
+    holder = results[0].holder
+    if holder is None:
+        return Item("user", blocks)
+    if is_changed or holder.is_changed:
+        return write_message(holder, blocks)
+    return holder.record
 
 
 def _write_call(call: ToolCall) -> Any:

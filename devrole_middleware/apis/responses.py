@@ -55,6 +55,7 @@ from .base import (
     Json,
     copy_field,
     get_content_text,
+    get_role_kind,
     update_record,
 )
 from .blocks import format_hosted_value, format_readable_json, parse_file
@@ -216,7 +217,7 @@ class ResponsesDialect(Dialect):
         body.instructions = join_paragraphs([text.string for text in own_texts + texts])
 
     def get_kind(self, item: ResponsesItem) -> Kind:
-        return _get_type_kind(item.type) or KIND_BY_ROLE.get(item.role, OTHER)
+        return _get_type_kind(item.type) or get_role_kind(item.role, OTHER)
 
     def parse_items(
         self, items: list[ResponsesItem], start: int, end: int
@@ -425,7 +426,7 @@ def _parse_other_item(item: ResponsesItem, index: int) -> Part:
     """Parse an `item` that is neither a function's call nor its output."""
     type_kind = _get_type_kind(item.type)
     if type_kind is None and item.role:
-        kind = KIND_BY_ROLE.get(item.role, OTHER)
+        kind = get_role_kind(item.role, OTHER)
         return Message(item, index, kind, item.content, item.role)
     if item.type == "custom_tool_call":
         return ToolCall(

@@ -40,6 +40,8 @@ from ..conversation.model import (
 REMOVED_IMAGE = "[An image was removed, because this model does not accept images.]"
 REMOVED_FILE = "[A file was removed, because this model does not accept its format.]"
 
+_TURN_KINDS = frozenset({USER, ASSISTANT})
+
 # A gateway may have joined more text to the line. So a pair must end with a semicolon
 # or the line, and all but the first must have one of Claude Code's keys, which start
 # with `cc`. Possessive quantifiers keep the memory constant.
@@ -64,11 +66,12 @@ def repair_content_types(conversation: Conversation) -> bool:
                 is_empty = content_type is NoneType
                 part.set_content("" if is_empty else format_json(part.content))
                 is_changed = True
-        elif type(part) is Message and not part.calls and _has_null_content(part):
-            if part.opaque_call_ids or dialect.get_legacy_call(part):
+        elif type(part) is Message and part.kind in _TURN_KINDS and not part.calls:
+            if not is_null(part.content) or part.opaque_call_ids:
                 continue
-            part.set_content("")
-            is_changed = True
+            if not dialect.get_legacy_call(part):
+                part.set_content("")
+                is_changed = True
     return is_changed
 
 
@@ -80,8 +83,9 @@ def remove_null_fields(conversation: Conversation) -> bool:
             continue
         if (
             type(part) is Message
+            and part.kind is ASSISTANT
             and part.role == "assistant"
-            and _has_null_content(part)
+            and is_null(part.content)
         ):
             part.set_content("")
             is_changed = True
@@ -95,10 +99,6 @@ def remove_null_fields(conversation: Conversation) -> bool:
             part.set_fields(kept_fields)
             is_changed = True
     return is_changed
-
-
-def _has_null_content(message: Message) -> bool:
-    return is_null(message.content) and message.kind in (USER, ASSISTANT)
 
 
 def add_item_types(conversation: Conversation) -> bool:

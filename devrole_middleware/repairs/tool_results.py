@@ -203,14 +203,12 @@ def _are_results_first(exchange: Exchange, requires_call_order: bool) -> bool:
     """Return whether the client's side starts with one result per answered call."""
     expected: list[ToolResult] = []
     for call in exchange.calls:
-        if len(call.results) > 1:
-            return False
-        expected += call.results
-    if not expected:
+        if call.results:
+            if len(call.results) > 1 or call.results[0].offset:
+                return False
+            expected += call.results
+    if exchange.client[: len(expected)] == expected:
         return True
-    for result in expected:
-        if result.offset:
-            return False
     actual = [part for part in exchange.client if part.kind is not EXEMPT]
     del actual[len(expected) :]
     return actual == expected or (
