@@ -21,7 +21,6 @@ from ..body.scanner import Scanner
 from ..body.values import (
     ABSENT,
     Value,
-    contains_null,
     decode_fields,
     get_json_type,
     is_non_empty,
@@ -296,18 +295,13 @@ class ChatDialect(Dialect):
         is_changed = False
         for part in parts:
             item = part.record
-            values = (
-                item.name,
-                item.tool_call_id,
-                item.reasoning_content,
-                item.reasoning,
-            )
-            if contains_null(values):
-                names = [
-                    name for name in _STRING_FIELDS if is_null(getattr(item, name))
-                ]
-                part.update_fields(**dict.fromkeys(names, ABSENT))
-                is_changed = True
+            if (
+                item.name is not ABSENT
+                or item.reasoning_content is not ABSENT
+                or item.reasoning is not ABSENT
+                or (item.tool_call_id is not ABSENT and is_null(item.tool_call_id))
+            ):
+                is_changed |= _remove_null_strings(part)
             calls = item.tool_calls
             if calls is ABSENT or part.calls:
                 continue
@@ -378,3 +372,13 @@ class ChatDialect(Dialect):
             is_complete,
             usage.get("prompt_tokens") or 0,
         )
+
+
+def _remove_null_strings(part: Part) -> bool:
+    is_changed = False
+    for name in _STRING_FIELDS:
+        value = getattr(part.record, name)
+        if value is not ABSENT and is_null(value):
+            part.update_fields(**{name: ABSENT})
+            is_changed = True
+    return is_changed

@@ -30,6 +30,7 @@ from .records import (
     DictRecord,
     Item,
     Label,
+    Record,
     build_record,
     encode_json,
     get_fields,
@@ -257,9 +258,9 @@ def _can_declare(names: Set[str], max_count: int) -> bool:
 
 
 def _extend_struct(
-    base: type[Struct], names: tuple[str, ...], types: dict[str, Any]
+    base: type[Record], names: tuple[str, ...], types: dict[str, Any]
 ) -> type[Struct]:
-    """Subclass `base` with the fields `names`, each Raw unless it is in `types`."""
+    """Return a class like `base`, whose fields `names` are Raw unless in `types`."""
     # A client's name may be anything, even `__class__`, so it is never an attribute.
     known_names = {*base.__struct_fields__, *types}
     renames = {
@@ -267,4 +268,8 @@ def _extend_struct(
         for index, name in enumerate(names)
     }
     fields = [(attribute, types.get(attribute, Raw), ABSENT) for attribute in renames]
-    return defstruct(base.__name__, fields, bases=(base,), rename=renames)
+    # Not a subclass of `base`: each base class makes a record slower to free.
+    namespace = {"core_fields": base.core_fields}
+    return defstruct(
+        base.__name__, fields, bases=(Record,), namespace=namespace, rename=renames
+    )

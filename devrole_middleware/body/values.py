@@ -66,11 +66,6 @@ def is_null(value: Value) -> bool:
     return value is None or value is ABSENT
 
 
-def contains_null(values: tuple[Value, ...]) -> bool:
-    """Return whether one of `values` is null. ABSENT does not count."""
-    return _NULL in values or None in values
-
-
 def is_non_empty(value: Value) -> bool:
     """Return whether `value` is present and is not null, false, "", [] or {}."""
     if value is ABSENT or value is None or value is False:

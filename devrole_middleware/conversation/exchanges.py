@@ -173,16 +173,33 @@ class _Pairing:
             call.results = []
             calls_by_id.setdefault(decode_string(call.id), []).append(call)
         anonymous_calls = calls_by_id.pop("", [])
-        anonymous_results = []
-        late_results = []
-        orphans = []
-        for result in exchange.list_results():
-            call_id = decode_string(result.call_id)
-            if call_id in calls_by_id:
-                stack = calls_by_id[call_id]
+        other_results = []
+        for result in exchange.client:
+            if type(result) is not ToolResult:
+                continue
+            stack = calls_by_id.get(decode_string(result.call_id))
+            if stack and result.tool_type in PAIRED_TYPES:
                 call = stack.pop() if len(stack) > 1 else stack[0]
                 call.results.append(result)
+            else:
+                other_results.append(result)
+        if other_results:
+            self._pair_other_results(exchange, other_results, anonymous_calls)
+
+    def _pair_other_results(
+        self,
+        exchange: Exchange,
+        results: list[ToolResult],
+        anonymous_calls: list[ToolCall],
+    ) -> None:
+        """Pair or classify the `results` whose id no call of `exchange` has."""
+        anonymous_results = []
+        exchange.late_results = late_results = []
+        exchange.orphans = orphans = []
+        for result in results:
+            if result.tool_type not in PAIRED_TYPES:
                 continue
+            call_id = decode_string(result.call_id)
             if not call_id and exchange.calls:
                 anonymous_results.append(result)
                 continue
@@ -193,16 +210,11 @@ class _Pairing:
                 anonymous_calls.pop().results.append(result)
             elif self._is_orphan(call_id):
                 orphans.append(result)
-        if anonymous_results:
-            _pair_by_name(exchange.calls, anonymous_results)
-        exchange.late_results = late_results
-        exchange.orphans = orphans
-        for part in exchange.model:
-            if part.opaque_call_ids:
-                result_count = sum(part.kind is RESULT for part in exchange.client)
-                paired_count = sum(len(call.results) for call in exchange.calls)
-                exchange.is_opaque = result_count > paired_count
-                break
+        _pair_by_name(exchange.calls, anonymous_results)
+        if any(part.opaque_call_ids for part in exchange.model):
+            result_count = sum(part.kind is RESULT for part in exchange.client)
+            paired_count = sum(len(call.results) for call in exchange.calls)
+            exchange.is_opaque = result_count > paired_count
 
     def _index_calls(self, exchange_index: int) -> None:
         """Index the calls before that exchange, and the opaque ids up to its own."""

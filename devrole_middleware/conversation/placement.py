@@ -45,7 +45,6 @@ from .content import (
 )
 from .exchanges import Conversation
 from .model import (
-    CLIENT_KINDS,
     INSTRUCTION,
     NO_RECORD,
     USER,
@@ -152,24 +151,19 @@ class _Placer(Struct, gc=False):
 
     def place_later_run(self, run: Run) -> None:
         """Place a `run` that follows a turn, in this request or in a stored one."""
-        previous, next_turn = run.previous, run.next
-        has_client_neighbour = (
-            previous is not None and previous.kind in CLIENT_KINDS
-        ) or (next_turn is not None and next_turn.kind in CLIENT_KINDS)
         inline = []
         needs_note = False
         for instruction in run.instructions:
             if instruction.fields and not self._read_fields(instruction):
                 continue
-            if instruction.media or not has_client_neighbour:
+            is_movable = (
+                instruction.message.role in _HOISTED_ROLES[self.policy.placement]
+                and not self.context.is_continuation
+            ) or not instruction.texts
+            if not is_movable or instruction.media or run.is_answered_turn():
                 inline.append(instruction)
             elif not instruction.texts:
                 self._add_moves([instruction], "removed")
-            elif (
-                instruction.message.role not in _HOISTED_ROLES[self.policy.placement]
-                or self.context.is_continuation
-            ):
-                inline.append(instruction)
             else:
                 self.hoisted.append(instruction)
                 if (

@@ -35,6 +35,12 @@ class Run(Struct, gc=False):
     next: Part | None
     end: int
 
+    def is_answered_turn(self) -> bool:
+        """Return whether the model answers this run, as no client turn is beside it."""
+        if self.previous is not None and self.previous.kind in CLIENT_KINDS:
+            return False
+        return self.next is None or self.next.kind not in CLIENT_KINDS
+
     def find_start(self, parts: list[Part]) -> int:
         """Return the offset after `previous`. Only exempt items lie before `end`."""
         start = self.end
