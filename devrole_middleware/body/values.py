@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from types import NoneType
 from typing import Any
 
-from msgspec import UNSET, DecodeError, Raw, json
+from msgspec import UNSET, DecodeError, Raw, defstruct, json
 
 from ..errors import RequestError
 
@@ -44,6 +44,7 @@ _encode = json.Encoder().encode
 _decode_list = json.Decoder(list[Raw]).decode
 _decode_object = json.Decoder(dict[str, Raw]).decode
 _decode_string = json.Decoder(str).decode
+_validate_object = json.Decoder(defstruct("AnyObject", [], gc=False)).decode
 
 
 def get_json_type(value: Value) -> type:
@@ -154,6 +155,15 @@ def decode_string(value: Value) -> str:
         return _decode_string(format_json(value))
     except DecodeError:
         return ""
+
+
+def is_encoded_object(value: Value) -> bool:
+    """Return whether `value` is a string that holds a JSON object."""
+    try:
+        _validate_object(_decode_string(value) if type(value) is Raw else value)
+    except (*DECODE_ERRORS, RecursionError, TypeError, UnicodeEncodeError):
+        return False
+    return True
 
 
 def decode_boolean(value: Value) -> bool | None:

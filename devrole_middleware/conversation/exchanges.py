@@ -30,7 +30,7 @@ from .model import (
 if TYPE_CHECKING:
     from ..apis import Dialect
 
-PAIRED_TYPES = ("function", "custom")
+PAIRED_TYPES = frozenset({"function", "custom"})
 
 
 class Exchange(Struct, gc=False):

@@ -5,13 +5,14 @@ from base64 import b32encode
 from collections.abc import Callable, Set
 from hashlib import blake2b
 
-from msgspec import Struct, json
+from msgspec import json
 
 from ..body.values import (
     DECODE_ERRORS,
     decode_string,
     format_json,
     get_json_type,
+    is_encoded_object,
     parse_json_like,
 )
 from ..conversation.content import (
@@ -41,14 +42,7 @@ RAW_ARGUMENTS_KEY = "_raw"
 _MAX_ENCODING_DEPTH = 4
 _PARSE_ERRORS = (*DECODE_ERRORS, RecursionError, UnicodeEncodeError)
 _match_short_id = re.compile("[0-9A-Za-z]{9}").fullmatch
-
-
-class _AnyObject(Struct, gc=False):
-    """Validates an object without building its values."""
-
-
 _parse_string = json.Decoder(str).decode
-_validate_object = json.Decoder(_AnyObject).decode
 
 
 def convert_legacy_calls(conversation: Conversation) -> bool:
@@ -118,7 +112,7 @@ def repair_arguments(conversation: Conversation) -> bool:
     is_encoded = argument_types[0] is str
     is_changed = False
     for call in conversation.calls:
-        if is_encoded and _is_json_object(decode_string(call.arguments)):
+        if is_encoded and is_encoded_object(call.arguments):
             continue
         if dict in argument_types and get_json_type(call.arguments) is dict:
             continue
@@ -133,14 +127,6 @@ def repair_arguments(conversation: Conversation) -> bool:
     return is_changed
 
 
-def _is_json_object(text: str) -> bool:
-    try:
-        _validate_object(text)
-    except _PARSE_ERRORS:
-        return False
-    return True
-
-
 def _convert_to_object(text: str) -> str:
     """Return the JSON object in `text`, which may be encoded as a string many times."""
     for _ in range(_MAX_ENCODING_DEPTH):
@@ -150,7 +136,7 @@ def _convert_to_object(text: str) -> str:
             break
     if text.strip() in ("", "null"):
         return "{}"
-    if _is_json_object(text):
+    if is_encoded_object(text):
         return text.strip()
     return format_json({RAW_ARGUMENTS_KEY: text})
 
