@@ -34,10 +34,10 @@ from ..conversation.content import (
     fold_texts,
     is_appendable,
     is_readable,
-    join_contents,
     merge_fields,
     parse_content,
 )
+from ..conversation.exchanges import PAIRED_TYPES
 from ..conversation.model import (
     ASSISTANT,
     EXEMPT,
@@ -232,16 +232,17 @@ class Dialect(ABC):
             block.type in _EXCLUSIVE_TYPES for block in decode_blocks(turn.content)
         )
 
-    def accepts_blocks(self, result: ToolResult) -> bool:
-        """Return whether the content of `result` may be a list of blocks."""
-        return result.tool_type == "function" or result.tool_type == "custom"
+    def adopt_note_fields(self, result: ToolResult, fields: Fields) -> Fields | None:
+        """Prepare `result` for a note whose block has `fields`.
+
+        Returns:
+            The fields that stay on the block; None if `result` cannot hold blocks.
+        """
+        return fields if result.tool_type in PAIRED_TYPES else None
 
     def requires_blocks(self, message: Message) -> bool:
         """Return whether content of `message` that is a list must stay one."""
         return False
-
-    def append_note(self, result: ToolResult, note: Text) -> None:
-        result.set_content(join_contents((result.content, note), self.input_text_type))
 
     def get_text_type(self, part: Part) -> str:
         """Return the `type` of a text block in `part`."""

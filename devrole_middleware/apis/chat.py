@@ -1,6 +1,7 @@
 """OpenAI Chat Completions."""
 
 from collections.abc import Callable
+from types import NoneType
 from typing import Any, ClassVar
 
 from ..body.records import (
@@ -62,6 +63,7 @@ CHAT_KIND_BY_ROLE: dict[object, Kind] = {
     "function": RESULT,
 }
 _MESSAGE_KINDS = frozenset(KIND_BY_ROLE.values())
+_UNKNOWN_CALL_IDS = ("",)
 # Servers read these as strings, and fail on null.
 _STRING_FIELDS = ("name", "tool_call_id", "reasoning_content", "reasoning")
 
@@ -170,34 +172,30 @@ class ChatDialect(Dialect):
                     item, index, kind, item.content, tool_type, item.tool_call_id, name
                 )
                 parts.append(result)
+            elif kind is ASSISTANT:
+                parts.append(self._parse_call_message(item, index))
             else:
-                parts.append(self._parse_call_message(item, index, kind))
+                message = Message(item, index, kind, item.content, item.role)
+                if kind is OTHER and (not item.role or is_non_empty(item.tool_calls)):
+                    message.opaque_call_ids = _UNKNOWN_CALL_IDS
+                parts.append(message)
         return parts
 
-    def _parse_call_message(self, item: ChatItem, index: int, kind: Kind) -> Message:
-        """Parse an `item` that has `tool_calls`, or an unknown role."""
-        if kind is ASSISTANT:
-            calls = self._parse_calls(item)
-        elif kind is OTHER and (not item.role or is_non_empty(item.tool_calls)):
-            calls = None
-        else:
-            calls = []
-        if calls is None:
-            return Message(item, index, kind, item.content, item.role, (), ("",))
-        return Message(item, index, kind, item.content, item.role, calls)
-
-    def _parse_calls(self, item: ChatItem) -> list[ToolCall] | None:
-        """Return the calls of `item`; None if one of them cannot be read."""
+    def _parse_call_message(self, item: ChatItem, index: int) -> Message:
+        """Parse an assistant's `item`. If one call cannot be read, all are opaque."""
         records = _decode_calls(item.tool_calls)
-        if not records and get_json_type(item.tool_calls) is not list:
-            return [] if is_null(item.tool_calls) else None
         calls = []
+        is_readable = bool(records) or get_json_type(item.tool_calls) in (
+            list,
+            NoneType,
+        )
         for record in records:
             function: Any = record.function
             if type(function) is not _Function:
                 function = to_record({} if function is ABSENT else function, _Function)
                 if is_malformed(record) or is_malformed(function):
-                    return None
+                    is_readable = False
+                    break
             call = ToolCall(
                 record,
                 None,
@@ -211,7 +209,11 @@ class ChatDialect(Dialect):
             if record.type != "function" or function.name is ABSENT:
                 self._classify_call(call)
             calls.append(call)
-        return calls
+        if is_readable:
+            return Message(item, index, ASSISTANT, item.content, item.role, calls)
+        return Message(
+            item, index, ASSISTANT, item.content, item.role, (), _UNKNOWN_CALL_IDS
+        )
 
     def _classify_call(self, call: ToolCall) -> None:
         """Set the type of a `call` that is not plainly a function's."""
@@ -234,8 +236,8 @@ class ChatDialect(Dialect):
         if part.calls:
             calls = [self._write_call(call) for call in part.calls]
             return build_record(ChatItem, get_fields(item) | {"tool_calls": calls})
-        if part.kind is ASSISTANT and self._parse_calls(part.record):  # they have moved
-            return item.__replace__(tool_calls=ABSENT)
+        if part.kind is ASSISTANT and self._parse_call_message(part.record, 0).calls:
+            return item.__replace__(tool_calls=ABSENT)  # they have moved
         return item
 
     def _write_result(self, result: ToolResult) -> Any:

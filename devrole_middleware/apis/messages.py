@@ -13,7 +13,14 @@ from ..body.records import (
     get_fields,
 )
 from ..body.scanner import Scanner
-from ..body.values import ABSENT, Value, decode_fields, decode_string, is_non_empty
+from ..body.values import (
+    ABSENT,
+    Fields,
+    Value,
+    decode_fields,
+    decode_string,
+    is_non_empty,
+)
 from ..conversation.content import (
     Text,
     build_text_block,
@@ -218,13 +225,12 @@ class MessagesDialect(Dialect):
     def requires_blocks(self, message: Message) -> bool:
         return bool(message.calls) or message.result_offset is not None
 
-    def append_note(self, result: ToolResult, note: Text) -> None:
-        if "cache_control" in note.fields:  # the API rejects it inside the content
-            fields = dict(note.fields)
+    def adopt_note_fields(self, result: ToolResult, fields: Fields) -> Fields | None:
+        if "cache_control" in fields:  # the API rejects it inside the content
+            fields = dict(fields)
             values = [result.record.cache_control, fields.pop("cache_control")]
             result.update_fields(cache_control=merge_values("cache_control", values))
-            note = Text(note.string, fields)
-        super().append_note(result, note)
+        return fields
 
     def parse_attachment(self, block: Block) -> Attachment | None:
         if block.type not in ("document", "search_result", "tool_reference"):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ..body.records import RawValue, declare_record, decode_blocks
 from ..body.scanner import Scanner
-from ..body.values import ABSENT, Value, is_non_empty, join_paragraphs
+from ..body.values import ABSENT, Fields, Value, is_non_empty, join_paragraphs
 from ..conversation.content import (
     Media,
     MediaFields,
@@ -72,8 +72,8 @@ class OllamaDialect(ChatDialect):
     def accepts_note(self, turn: Part) -> bool:
         return _is_ollama_message(turn) and super().accepts_note(turn)
 
-    def accepts_blocks(self, result: ToolResult) -> bool:
-        return False
+    def adopt_note_fields(self, result: ToolResult, fields: Fields) -> Fields | None:
+        return None
 
     def list_media_fields(self, part: Part) -> list[Media]:
         images = part.record.images

@@ -27,12 +27,8 @@ DECODE_ERRORS = (DecodeError, UnicodeDecodeError)
 
 _NULL = Raw(b"null")
 _QUOTE = ord('"')
-_TYPE_BY_FIRST_BYTE: dict[int, type] = {
-    _QUOTE: str,
-    ord("["): list,
-    ord("{"): dict,
-    ord("n"): NoneType,
-}
+_TYPE_BY_CHARACTER = {'"': str, "[": list, "{": dict, "n": NoneType}
+_TYPE_BY_FIRST_BYTE = [_TYPE_BY_CHARACTER.get(chr(byte), object) for byte in range(256)]
 _BOOLEAN_BY_JSON = {b"true": True, b"false": False}
 _ESCAPED_ASCII = re.compile(rb"\\u00([0-7][0-9a-fA-F])")
 _match_empty_value = re.compile(rb'null|false|""|\[\s*\]|\{\s*\}').match
@@ -50,7 +46,7 @@ _validate_object = json.Decoder(defstruct("AnyObject", [], gc=False)).decode
 def get_json_type(value: Value) -> type:
     """Return `str`, `list`, `dict`, `NoneType` for null or ABSENT, or else `object`."""
     if type(value) is Raw:
-        return _TYPE_BY_FIRST_BYTE.get(_unpack_first_byte(value)[0], object)
+        return _TYPE_BY_FIRST_BYTE[_unpack_first_byte(value)[0]]
     if isinstance(value, str):
         return str
     if value is None or value is ABSENT:

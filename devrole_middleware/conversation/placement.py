@@ -40,6 +40,7 @@ from .content import (
     Text,
     is_billing_line,
     is_readable,
+    join_contents,
     merge_fields,
     merge_texts,
 )
@@ -302,10 +303,13 @@ class _Placer(Struct, gc=False):
         texts, media = _collect_content(instructions)
         if texts:
             note = self._format_note(texts)
-            if note.fields and not self.dialect.accepts_blocks(turn):
-                note = Text(note.string)
-                self._drop_block_fields(instructions)
-            self.dialect.append_note(turn, note)
+            if note.fields:
+                fields = self.dialect.adopt_note_fields(turn, note.fields)
+                note.fields = fields or NO_FIELDS
+                if fields is None:
+                    self._drop_block_fields(instructions)
+            text_type = self.dialect.input_text_type
+            turn.set_content(join_contents((turn.content, note), text_type))
             self._add_moves(instructions, "noted", "result end", turn.index)
         if media:  # a result takes only the text
             with_media = [
