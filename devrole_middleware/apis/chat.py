@@ -63,7 +63,6 @@ CHAT_KIND_BY_ROLE: dict[object, Kind] = {
     "function": RESULT,
 }
 _MESSAGE_KINDS = frozenset(KIND_BY_ROLE.values())
-_UNKNOWN_CALL_IDS = ("",)
 # Servers read these as strings, and fail on null.
 _STRING_FIELDS = ("name", "tool_call_id", "reasoning_content", "reasoning")
 
@@ -174,28 +173,21 @@ class ChatDialect(Dialect):
                 parts.append(result)
             elif kind is ASSISTANT:
                 parts.append(self._parse_call_message(item, index))
+            elif kind is OTHER and (not item.role or is_non_empty(item.tool_calls)):
+                parts.append(_build_opaque_message(item, index, kind))
             else:
-                message = Message(item, index, kind, item.content, item.role)
-                if kind is OTHER and (not item.role or is_non_empty(item.tool_calls)):
-                    message.opaque_call_ids = _UNKNOWN_CALL_IDS
-                parts.append(message)
+                parts.append(Message(item, index, kind, item.content, item.role))
         return parts
 
     def _parse_call_message(self, item: ChatItem, index: int) -> Message:
         """Parse an assistant's `item`. If one call cannot be read, all are opaque."""
-        records = _decode_calls(item.tool_calls)
         calls = []
-        is_readable = bool(records) or get_json_type(item.tool_calls) in (
-            list,
-            NoneType,
-        )
-        for record in records:
+        for record in _decode_calls(item.tool_calls):
             function: Any = record.function
             if type(function) is not _Function:
                 function = to_record({} if function is ABSENT else function, _Function)
                 if is_malformed(record) or is_malformed(function):
-                    is_readable = False
-                    break
+                    return _build_opaque_message(item, index, ASSISTANT)
             call = ToolCall(
                 record,
                 None,
@@ -209,11 +201,9 @@ class ChatDialect(Dialect):
             if record.type != "function" or function.name is ABSENT:
                 self._classify_call(call)
             calls.append(call)
-        if is_readable:
+        if calls or get_json_type(item.tool_calls) in (list, NoneType):
             return Message(item, index, ASSISTANT, item.content, item.role, calls)
-        return Message(
-            item, index, ASSISTANT, item.content, item.role, (), _UNKNOWN_CALL_IDS
-        )
+        return _build_opaque_message(item, index, ASSISTANT)
 
     def _classify_call(self, call: ToolCall) -> None:
         """Set the type of a `call` that is not plainly a function's."""
@@ -304,10 +294,11 @@ class ChatDialect(Dialect):
                 or (item.tool_call_id is not ABSENT and is_null(item.tool_call_id))
             ):
                 is_changed |= _remove_null_strings(part)
-            calls = item.tool_calls
-            if calls is ABSENT or part.calls:
+            if item.tool_calls is ABSENT or part.calls:
                 continue
-            if get_json_type(calls) is list and not is_non_empty(calls):
+            if get_json_type(item.tool_calls) is list and not is_non_empty(
+                item.tool_calls
+            ):
                 part.update_fields(tool_calls=ABSENT)
                 is_changed = True
         return is_changed
@@ -374,6 +365,11 @@ class ChatDialect(Dialect):
             is_complete,
             usage.get("prompt_tokens") or 0,
         )
+
+
+def _build_opaque_message(item: ChatItem, index: int, kind: Kind) -> Message:
+    """Build the message of an `item` that may have calls with any id."""
+    return Message(item, index, kind, item.content, item.role, opaque_call_ids=("",))
 
 
 def _remove_null_strings(part: Part) -> bool:

@@ -72,6 +72,10 @@ _TEXT_RESULT_TYPES = (
     "local_shell_call_output",
     "apply_patch_call_output",
 )
+_OUTPUT_TYPES = {
+    "function": "function_call_output",
+    "custom": "custom_tool_call_output",
+}
 # The server runs these tools, and the call holds the outcome, so no result follows.
 _HOSTED_CALL_TYPES = (
     "web_search_call",
@@ -254,18 +258,8 @@ class ResponsesDialect(Dialect):
 
     def write_part(self, part: Part) -> Any:
         record = part.record
-        if isinstance(part, Message):
-            if record is NO_RECORD:
-                return ResponsesItem(part.role, part.content, "message")
-            item = record.__replace__(role=part.role, content=part.content)
-            return item.__replace__(type="message") if part.index is None else item
-        item_type = record.type
-        if part.tool_type != "built-in":
-            item_type = (
-                "custom_tool_call" if part.tool_type == "custom" else "function_call"
-            )
-            item_type += "_output" if part.kind is RESULT else ""
-        if isinstance(part, ToolResult):
+        if type(part) is ToolResult:
+            item_type = _OUTPUT_TYPES.get(part.tool_type) or record.type
             if record is NO_RECORD:
                 return ResponsesItem(
                     type=item_type, call_id=part.call_id, output=part.content
@@ -273,13 +267,17 @@ class ResponsesDialect(Dialect):
             return update_record(
                 record, type=item_type, call_id=part.call_id, output=part.content
             )
-        if part.tool_type == "custom":
-            return update_record(record, call_id=part.id)
-        if record.type != item_type:  # a custom call has been converted
-            record = record.__replace__(input=ABSENT)
-        return update_record(
-            record, type=item_type, call_id=part.id, arguments=part.arguments
-        )
+        if type(part) is ToolCall:
+            if part.tool_type == "custom":
+                return update_record(record, call_id=part.id)
+            if record.type != "function_call":  # a custom call has been converted
+                record = record.__replace__(type="function_call", input=ABSENT)
+            return update_record(record, call_id=part.id, arguments=part.arguments)
+        assert isinstance(part, Message)
+        if record is NO_RECORD:
+            return ResponsesItem(part.role, part.content, "message")
+        item = record.__replace__(role=part.role, content=part.content)
+        return item.__replace__(type="message") if part.index is None else item
 
     def is_exempt(self, message: Message, media: list[Block]) -> bool:
         return message.content is ABSENT or super().is_exempt(message, media)

@@ -7,7 +7,7 @@ The scanner decodes a body into Structs, whose values stay `Raw` but for the lab
 
 from collections.abc import Callable, Mapping, Sequence
 from types import NoneType
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, final
 
 from msgspec import Raw, Struct, UnsetType, json
 from msgspec.structs import astuple
@@ -35,6 +35,7 @@ _LABEL_TYPES = (str, NoneType, UnsetType)
 _decode_label = json.Decoder(str | None).decode
 
 
+@final
 class DictRecord:
     """A record whose `__dict__` is the object's own dict of fields.
 
@@ -207,7 +208,7 @@ def set_field(body: Record | DictRecord, name: str, value: Value) -> None:
         setattr(body, body.__struct_fields__[index], value)
 
 
-def get_other_fields(record: Record) -> Fields:
+def get_other_fields(record: Record | DictRecord) -> Fields:
     """Return a new dict of the fields of `record`, less its `core_fields`."""
     core_fields = record.core_fields
     if type(record) is not DictRecord and not any(astuple(record)[len(core_fields) :]):

@@ -19,7 +19,7 @@ not depend on which Structs are cached.
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
-from functools import cached_property, lru_cache, partial
+from functools import lru_cache, partial
 from typing import Any, Literal, cast
 
 from msgspec import Raw, Struct, ValidationError, defstruct, json
@@ -122,7 +122,7 @@ class Scanner:
                 return cast(Body, self._scan_unusual_body(data, error_signature))
             decode = cached_decoder
 
-    def encode_body(self, body: Body) -> bytes:
+    def encode_body(self, body: Body | DictRecord) -> bytes:
         """Encode `body`, with its fields in the order of a Struct's."""
         if type(body) is not DictRecord:
             return encode_json(body)
@@ -139,18 +139,15 @@ class Scanner:
         return cast(Body, build_record(Body, fields))
 
     def _build_default_decoder(self) -> _Decoder:
-        decoder = self._build_decoder(self._observed_field_names, self._default_type)
-        self._default_decoder = decoder
-        return decoder
-
-    @cached_property
-    def _default_type(self) -> Any:
         # A Literal's values are shared; a str would be built and hashed for each item.
         label_types = {
             name: Literal[tuple(value for value in values if value is not ABSENT)]
             for name, values in self._labels.items()
         }
-        return self._build_items_type((), (), label_types, _CommonBlockType)
+        items_type = self._build_items_type((), (), label_types, _CommonBlockType)
+        decoder = self._build_decoder(self._observed_field_names, items_type)
+        self._default_decoder = decoder
+        return decoder
 
     def _scan_unusual_body(
         self, data: bytes | memoryview, error_signature: tuple[str, ...]

@@ -6,7 +6,7 @@ from `rewrite()` or from a repair is a Python object. A missing field is ABSENT.
 
 import re
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import NoneType
 from typing import Any
 
@@ -27,7 +27,7 @@ DECODE_ERRORS = (DecodeError, UnicodeDecodeError)
 
 _NULL = Raw(b"null")
 _QUOTE = ord('"')
-_TYPE_BY_CHARACTER = {'"': str, "[": list, "{": dict, "n": NoneType}
+_TYPE_BY_CHARACTER: dict[str, type] = {'"': str, "[": list, "{": dict, "n": NoneType}
 _TYPE_BY_FIRST_BYTE = [_TYPE_BY_CHARACTER.get(chr(byte), object) for byte in range(256)]
 _BOOLEAN_BY_JSON = {b"true": True, b"false": False}
 _ESCAPED_ASCII = re.compile(rb"\\u00([0-7][0-9a-fA-F])")
@@ -35,7 +35,8 @@ _match_empty_value = re.compile(rb'null|false|""|\[\s*\]|\{\s*\}').match
 _match_blank_string = re.compile(rb'"(?:\s|\\[nrt])*+"').fullmatch
 _match_object_list = re.compile(rb"\[\s*[{\]]").match
 
-_unpack_first_byte = struct.Struct("B").unpack_from  # faster than a memoryview
+# This is faster than a memoryview.
+_unpack_first_byte: Callable[[Raw], tuple[int, ...]] = struct.Struct("B").unpack_from
 _encode = json.Encoder().encode
 _decode_list = json.Decoder(list[Raw]).decode
 _decode_object = json.Decoder(dict[str, Raw]).decode
@@ -136,7 +137,7 @@ def join_paragraphs(strings: Sequence[String]) -> String:
 def enclose_string(prefix: str, string: String, suffix: str) -> String:
     """Return `string` between `prefix` and `suffix`, without decoding it."""
     if type(string) is not Raw:
-        return prefix + string + suffix  # type: ignore[operator]
+        return prefix + string + suffix
     text = memoryview(string)[1:-1]
     return Raw(b"".join((_encode(prefix)[:-1], text, _encode(suffix)[1:])))
 

@@ -37,7 +37,6 @@ class Exchange(Struct, gc=False):
     """One exchange. Each side includes the instructions among its parts.
 
     Attributes:
-        index: Its position among the exchanges.
         late_results: The results in it that answer a call of an earlier exchange, each
             after that call.
         orphans: The results in it whose call is not earlier in the request.
@@ -45,7 +44,6 @@ class Exchange(Struct, gc=False):
             be moved.
     """
 
-    index: int
     model: list[Part]
     client: list[Part]
     calls: list[ToolCall]
@@ -163,7 +161,8 @@ class _Pairing:
         # Decoding every id is slow, so these are filled only when a result needs them.
         self._earlier_calls: dict[str, ToolCall] = {}
         self._opaque_ids: set[str] = set()
-        self._indexed_count = 0
+        self._indexed_exchange: Exchange | None = None
+        self._unindexed_exchanges = iter(self.exchanges)
         for exchange in self.irregular_exchanges:
             self._pair_by_id(exchange)
 
@@ -203,7 +202,7 @@ class _Pairing:
             if not call_id and exchange.calls:
                 anonymous_results.append(result)
                 continue
-            self._index_calls(exchange.index)
+            self._index_calls(exchange)
             if call_id and call_id in self._earlier_calls:
                 late_results.append((self._earlier_calls[call_id], result))
             elif anonymous_calls:  # only the result has kept the id
@@ -216,18 +215,17 @@ class _Pairing:
             paired_count = sum(len(call.results) for call in exchange.calls)
             exchange.is_opaque = result_count > paired_count
 
-    def _index_calls(self, exchange_index: int) -> None:
-        """Index the calls before that exchange, and the opaque ids up to its own."""
-        while self._indexed_count <= exchange_index:
-            if self._indexed_count:
-                for call in self.exchanges[self._indexed_count - 1].calls:
+    def _index_calls(self, last_exchange: Exchange) -> None:
+        """Index the calls before `last_exchange`, and the opaque ids up to its own."""
+        while self._indexed_exchange is not last_exchange:
+            if self._indexed_exchange is not None:
+                for call in self._indexed_exchange.calls:
                     self._earlier_calls[decode_string(call.id)] = call
-            exchange = self.exchanges[self._indexed_count]
+            exchange = self._indexed_exchange = next(self._unindexed_exchanges)
             for part in exchange.model:
                 self._opaque_ids.update(part.opaque_call_ids)
             if not all(decode_string(call.id) for call in exchange.calls):
                 self._opaque_ids.add("")
-            self._indexed_count += 1
 
     def _is_orphan(self, call_id: str) -> bool:
         if not call_id:
@@ -244,20 +242,21 @@ def _pair_in_order(parts: list[Part]) -> tuple[list[Exchange], list[Exchange]]:
     model: list[Part] = []
     client: list[Part] = []
     calls: list[ToolCall] = []
-    exchanges = [Exchange(0, model, client, calls)]
+    exchanges = [Exchange(model, client, calls)]
     irregular_exchanges = []
     is_model_turn = False
     paired_count = 0  # or -1 after a result that does not match
     for part in parts:
         if type(part) is ToolResult:
+            offset = len(client)
             if (
-                len(client) == paired_count < len(calls)
-                and part.call_id == calls[paired_count].id
+                offset < len(calls)
+                and part.call_id == calls[offset].id
                 and part.call_id is not ABSENT
                 and part.tool_type in PAIRED_TYPES
                 and not part.offset
             ):
-                calls[paired_count].results = [part]
+                calls[offset].results = [part]
                 paired_count += 1
             else:
                 paired_count = -1
@@ -272,7 +271,7 @@ def _pair_in_order(parts: list[Part]) -> tuple[list[Exchange], list[Exchange]]:
                 if paired_count != len(calls):
                     irregular_exchanges.append(exchanges[-1])
                 model, client, calls = [], [], []
-                exchanges.append(Exchange(len(exchanges), model, client, calls))
+                exchanges.append(Exchange(model, client, calls))
                 is_model_turn = True
                 paired_count = 0
             elif client:  # only instructions have followed the model's last part

@@ -8,7 +8,7 @@ import pytest
 from devrole_middleware import Policy, rewrite
 from devrole_middleware.apis import DIALECTS
 from devrole_middleware.body import scanner
-from devrole_middleware.body.records import Item
+from devrole_middleware.body.records import Record
 from devrole_middleware.body.values import MAX_FIELD_COUNT, MAX_ITEM_COUNT
 from devrole_middleware.policy import REPAIR_NAMES
 
@@ -145,7 +145,7 @@ def test_any_names_are_kept(names):
 def test_recurring_top_level_name_joins_the_default_decoder():
     scan = DIALECTS["chat"].scanner.scan_body
     for _ in range(2):
-        assert isinstance(scan(build_body_with_names("novel")).messages[0], Item)
+        assert isinstance(scan(build_body_with_names("novel")).messages[0], Record)
     assert (
         DIALECTS["chat"]
         .scanner._build_default_decoder()(encode_json(build_request("U", novel=1)))
