@@ -9,8 +9,9 @@ because a stale profile is better than none, and the next backoff doubles the la
     PROBE_FAILURE    model and client scope         why probing failed; a backoff
     LEARNED          base policy and client scope   the learned resolution
     SEARCH_FAILURE   model and client scope         why a search failed; a backoff
-    SEARCH_PROGRESS  model and client scope         expires if the backend is silent
+    SEARCH_PROGRESS  upstream and credential        expires if the backend is silent
     SEARCH_COST      upstream and credential        the times of synthetic requests
+    STRUCTURE        client scope and body's hash   the structure of a rejected body
     ACCEPTED         model, and maybe a structure   the backend has accepted it
     LOG_LINE         model and source               the last line that was logged
     WARNING          upstream and cause             a failed probe has been logged
@@ -39,6 +40,7 @@ class Topic(StrEnum):
     SEARCH_FAILURE = auto()
     SEARCH_PROGRESS = auto()
     SEARCH_COST = auto()
+    STRUCTURE = auto()
     ACCEPTED = auto()
     LOG_LINE = auto()
     WARNING = auto()

@@ -13,7 +13,7 @@ from collections import deque
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from enum import StrEnum, auto
-from functools import partial
+from functools import cached_property, partial
 from math import inf
 from typing import NamedTuple
 
@@ -157,7 +157,6 @@ class RetryHandler:
         self._credential_key = resolution.key.upstream, scope.credential
         self._sent_policies = [resolution.policy]
         self._body_hashes: dict[Policy, int] = {}
-        self._structure_key: Hashable = None
         self._remaining_search_count = _MAX_SEARCHES_PER_REJECTION
         self._has_timed_out = False
         self._request_times: list[float] = []
@@ -185,11 +184,10 @@ class RetryHandler:
             if not self._remaining_search_count:
                 return None
             self._remaining_search_count -= 1
-            synthetic_request = await sender.run_computation(self._prepare_search)
-            if synthetic_request is None:
+            if not await sender.run_computation(self._is_search_due):
                 self._remaining_search_count = 0
                 return None
-            search = partial(self._queue_search, synthetic_request, resolution)
+            search = partial(self._queue_search, resolution)
             task = self._learner.searches.start_task(sender, self._client_key, search)
             if not await self._wait_for_search(task):
                 self._has_timed_out = True
@@ -207,20 +205,17 @@ class RetryHandler:
         return self._resolution
 
     def _find_fallback(self) -> Retry | None:
-        resolution = self._resolution
-        policies = []
-        if resolution.unnamed_policy:
-            policies.append(resolution.unnamed_policy)
+        unnamed_policy = self._resolution.unnamed_policy
+        if unnamed_policy and self._gives_new_body(unnamed_policy):
+            return Retry(unnamed_policy, is_fallback=True)
+        is_configured = self._resolution.policy_config.explicit_fields - {"note"}
+        if is_configured or not self._gives_new_body(_ORIGINAL_POLICY):
+            return None
         # If the rewritten structure is accepted, the content was the cause. The
         # original could then succeed only by losing text.
-        failure = self._store.get_value(Topic.SEARCH_FAILURE, self._structure_key)
-        is_configured = resolution.policy_config.explicit_fields - {"note"}
-        if failure is not NoPolicy.STRUCTURE_ACCEPTED and not is_configured:
-            policies.append(_ORIGINAL_POLICY)
-        for policy in policies:
-            if self._gives_new_body(policy):
-                return Retry(policy, is_fallback=True)
-        return None
+        if self._get_structure_failure() is NoPolicy.STRUCTURE_ACCEPTED:
+            return None
+        return Retry(_ORIGINAL_POLICY, is_fallback=True)
 
     def _gives_new_body(self, policy: Policy) -> bool:
         """Return whether `policy` gives a body that has not been sent."""
@@ -239,28 +234,51 @@ class RetryHandler:
             self._body_hashes[policy] = hash(result.body if result else None)
         return self._body_hashes[policy]
 
-    def _prepare_search(self) -> SyntheticRequest | None:
-        """Return the structure to search on; None if no search is due."""
-        resolution = self._resolution
-        if resolution.learning_key is None:
-            return None
-        fixed_fields = resolution.policy_config.explicit_fields
-        policies = list_strictest_policies(resolution.policy, fixed_fields)
-        policies.append(_ORIGINAL_POLICY)
-        if not any(self._gives_new_body(policy) for policy in policies):
-            return None
-        synthetic_request = build_synthetic_request(self._request)
-        if synthetic_request is None:
-            return None
-        structure = _identify_structure(synthetic_request, resolution)
-        self._structure_key = self._client_key, structure
-        if self._is_in_backoff() or self._is_over_request_limit():
-            return None
-        return synthetic_request
+    def _is_search_due(self) -> bool:
+        """Return whether to search. The checks that read the body come last."""
+        if self._resolution.learning_key is None or self._is_over_request_limit():
+            return False
+        if self._store.get_value(Topic.SEARCH_FAILURE, self._client_key):
+            return False
+        return bool(self._find_structure()) and not self._get_structure_failure()
 
-    def _is_in_backoff(self) -> bool:
-        keys = self._client_key, self._structure_key
-        return any(self._store.get_value(Topic.SEARCH_FAILURE, key) for key in keys)
+    def _get_structure_failure(self) -> NoPolicy | None:
+        """Return why this client's search of the structure failed, during a backoff."""
+        key = self._client_key, self._find_structure()
+        failure: NoPolicy | None = self._store.get_value(Topic.SEARCH_FAILURE, key)
+        return failure
+
+    def _find_structure(self) -> Hashable | None:
+        """Identify the request's structure; None if no search could change its body.
+
+        That costs about 20 rewrites, and clients send a rejected body again. So the
+        result is stored under the hash of the body.
+        """
+        resolution = self._resolution
+        key = (
+            self._client_key,
+            resolution.policy_config,
+            (resolution.policy, *self._sent_policies),
+            hash(self._request.data),
+        )
+        entry = self._store.get_entry(Topic.STRUCTURE, key)
+        structure: Hashable | None = entry.value if entry else None
+        if entry is None:
+            if self._can_change_body() and self._synthetic_request:
+                structure = _identify_structure(self._synthetic_request, resolution)
+            self._store.set_value(Topic.STRUCTURE, key, structure)
+        return structure
+
+    def _can_change_body(self) -> bool:
+        """Return whether a policy that a search can find gives a new body."""
+        fixed_fields = self._resolution.policy_config.explicit_fields
+        policies = list_strictest_policies(self._resolution.policy, fixed_fields)
+        policies.append(_ORIGINAL_POLICY)
+        return any(self._gives_new_body(policy) for policy in policies)
+
+    @cached_property
+    def _synthetic_request(self) -> SyntheticRequest | None:
+        return build_synthetic_request(self._request)
 
     async def _wait_for_search(self, task: Task[None]) -> bool:
         """Wait for `task`. Return False at the client's timeout, or after silence."""
@@ -277,9 +295,7 @@ class RetryHandler:
             deadline = min(client_deadline, progress.expiry_time if progress else 0)
         return False
 
-    async def _queue_search(
-        self, synthetic_request: SyntheticRequest, resolution: Resolution
-    ) -> None:
+    async def _queue_search(self, resolution: Resolution) -> None:
         """Search after this credential's other searches have ended.
 
         Concurrent searches would reach the request limit before any had a result.
@@ -289,24 +305,31 @@ class RetryHandler:
         async def start_search() -> None:
             nonlocal has_started
             has_started = True
-            await self._run_search(synthetic_request, resolution)
+            await self._run_search(resolution)
 
         sender, key = self._sender, self._credential_key
         while not has_started:
             task = self._learner.searches.start_task(sender, key, start_search)
             await sender.wait_for_task(task)
 
-    async def _run_search(
-        self, synthetic_request: SyntheticRequest, resolution: Resolution
-    ) -> None:
+    async def _run_search(self, resolution: Resolution) -> None:
         """Search, and store the result. Only the request that starts a task runs it."""
         store = self._store
+        synthetic_request = await self._sender.run_computation(
+            lambda: self._synthetic_request
+        )
+        assert synthetic_request
+        structure = _identify_structure(synthetic_request, resolution)
+        structure_key = self._client_key, structure
         learned_key = resolution.learning_key, self._credentials.scope
         learned_resolution = store.get_value(Topic.LEARNED, learned_key) or resolution
-        if learned_resolution is not resolution or self._is_in_backoff():
-            return  # another search has ended since this one was prepared
+        if (
+            learned_resolution is not resolution
+            or store.get_value(Topic.SEARCH_FAILURE, self._client_key)
+            or store.get_value(Topic.SEARCH_FAILURE, structure_key)
+        ):
+            return  # another search has ended since this one was due
         self._remaining_search_count = 0
-        structure = _identify_structure(synthetic_request, resolution)
         was_accepted = store.get_value(Topic.ACCEPTED, structure)
         search = PolicySearch(
             self._generate_completion,
@@ -327,10 +350,10 @@ class RetryHandler:
         store.remove_entry(topic, self._client_key)
         if result is NoPolicy.STRUCTURE_ACCEPTED:
             backoff = _ACCEPTED_STRUCTURE_BACKOFF
-            store.start_backoff(topic, self._structure_key, result, backoff)
+            store.start_backoff(topic, structure_key, result, backoff)
             store.set_value(Topic.ACCEPTED, structure, True, _ACCEPTANCE_TTL_SECONDS)
         elif isinstance(result, NoPolicy):
-            store.start_backoff(topic, self._structure_key, result, _SEARCH_BACKOFF)
+            store.start_backoff(topic, structure_key, result, _SEARCH_BACKOFF)
             self._learner.log(f"No policy learned for {model}: {result.value}")
         else:
             self._store_policy(resolution, result)

@@ -346,6 +346,17 @@ async def test_original_is_not_sent_if_the_content_was_the_cause(create_client):
     assert len(client.backend.bodies) == 2 + 1
 
 
+async def test_original_is_not_sent_for_an_accepted_structure_during_a_backoff():
+    client = create_transport_client(lambda body, _: 400 * ("discount" in str(body)))
+    messages = [SYSTEM, USER, ASSISTANT, SYSTEM, USER]
+    await client.post_chat(messages)
+    client.backend.get_status = lambda *_: 400
+    await client.post_chat([USER, USER])
+    client.backend.bodies.clear()
+    await client.post_chat(messages, seed=1)
+    assert len(client.backend.bodies) == 1
+
+
 async def test_varying_header_does_not_defeat_the_backoff(create_client):
     client = await create_client(lambda body, _: 404 * ("tools" in body))
     messages = build_probe("SUCT").messages
