@@ -40,7 +40,8 @@ LEARNED_POLICY_TTL_SECONDS = 24 * 3600.0
 MAX_SILENCE_SECONDS = 20.0
 
 _REQUEST_TIMEOUT_SECONDS = 60.0
-_MAX_SEARCHES_PER_REJECTION = 2  # one that is already running, and the next
+# Those of the same model and client: one that is already running, and the next.
+_MAX_SEARCHES_PER_REJECTION = 2
 _SEARCH_BACKOFF = Backoff(5, 600)
 _ACCEPTED_STRUCTURE_BACKOFF = Backoff(30, 30)
 _MAX_FRUITLESS_REQUESTS_PER_MINUTE = 100
@@ -97,7 +98,7 @@ class PolicyLearner:
         self.resolver = resolver
         self.log = log
         self.emit_event = on_event or (lambda _: None)
-        self.searches = SingleFlight[None]()
+        self.searches = SingleFlight[Hashable]()
 
     def can_learn(self, resolution: Resolution, backend: Backend) -> bool:
         """Return whether a rejection of this request could correct `resolution`."""
@@ -175,6 +176,7 @@ class RetryHandler:
     async def learn_policy(self) -> Policy | None:
         """Return a policy that gives a new body, after a search if one is due."""
         sender = self._sender
+        start_time = self._store.clock()
         while True:
             resolution = await self._update_resolution()
             # Rewriting a large body several times would block an event loop.
@@ -183,15 +185,22 @@ class RetryHandler:
                 return resolution.policy
             if not self._remaining_search_count:
                 return None
-            self._remaining_search_count -= 1
             if not await sender.run_computation(self._is_search_due):
                 self._remaining_search_count = 0
                 return None
-            search = partial(self._queue_search, resolution)
-            task = self._learner.searches.start_task(sender, self._client_key, search)
-            if not await self._wait_for_search(task):
+            # One search runs at a time for each credential. Concurrent ones would
+            # reach the request limit before any had a result.
+            search = partial(self._run_search_if_due, resolution)
+            task = self._learner.searches.start_task(
+                sender, self._credential_key, search
+            )
+            try:
+                client_key = await self._wait_for_search(task, start_time)
+            except TimeoutError:
                 self._has_timed_out = True
                 return None
+            if client_key == self._client_key and self._remaining_search_count:
+                self._remaining_search_count -= 1
 
     async def _update_resolution(self) -> Resolution:
         """Resolve again: a search or a probe may have ended since the last time."""
@@ -280,56 +289,59 @@ class RetryHandler:
     def _synthetic_request(self) -> SyntheticRequest | None:
         return build_synthetic_request(self._request)
 
-    async def _wait_for_search(self, task: Task[None]) -> bool:
-        """Wait for `task`. Return False at the client's timeout, or after silence."""
-        clock = self._store.clock
-        client_deadline = clock() + (self._backend.timeout_seconds or inf)
-        deadline = min(client_deadline, clock() + MAX_SILENCE_SECONDS)
-        while clock() < deadline:
-            with suppress(TimeoutError):
-                await self._sender.wait_for_task(task, deadline - clock())
-                return True
-            progress = self._store.get_entry(
-                Topic.SEARCH_PROGRESS, self._credential_key
-            )
-            deadline = min(client_deadline, progress.expiry_time if progress else 0)
-        return False
+    async def _wait_for_search(
+        self, task: Task[Hashable], start_time: float
+    ) -> Hashable:
+        """Return the result of `task`, for a wait that began at `start_time`.
 
-    async def _queue_search(self, resolution: Resolution) -> None:
-        """Search after this credential's other searches have ended.
-
-        Concurrent searches would reach the request limit before any had a result.
+        Raises:
+            TimeoutError: The client's timeout has passed, or the backend is silent.
         """
-        has_started = False
+        store = self._store
+        client_deadline = start_time + (self._backend.timeout_seconds or inf)
+        while True:
+            deadline = start_time + MAX_SILENCE_SECONDS
+            progress = store.get_entry(Topic.SEARCH_PROGRESS, self._credential_key)
+            if progress:
+                deadline = max(deadline, progress.expiry_time)
+            remaining_seconds = min(deadline, client_deadline) - store.clock()
+            if remaining_seconds <= 0:
+                raise TimeoutError
+            with suppress(TimeoutError):
+                return await self._sender.wait_for_task(task, remaining_seconds)
 
-        async def start_search() -> None:
-            nonlocal has_started
-            has_started = True
-            await self._run_search(resolution)
+    async def _run_search_if_due(self, resolution: Resolution) -> Hashable:
+        """Search, unless another search has since stored a policy or a backoff.
 
-        sender, key = self._sender, self._credential_key
-        while not has_started:
-            task = self._learner.searches.start_task(sender, key, start_search)
-            await sender.wait_for_task(task)
-
-    async def _run_search(self, resolution: Resolution) -> None:
-        """Search, and store the result. Only the request that starts a task runs it."""
+        Returns:
+            The client's key, which shows other requests whose search they awaited.
+        """
         store = self._store
         synthetic_request = await self._sender.run_computation(
             lambda: self._synthetic_request
         )
         assert synthetic_request
         structure = _identify_structure(synthetic_request, resolution)
-        structure_key = self._client_key, structure
         learned_key = resolution.learning_key, self._credentials.scope
         learned_resolution = store.get_value(Topic.LEARNED, learned_key) or resolution
         if (
-            learned_resolution is not resolution
-            or store.get_value(Topic.SEARCH_FAILURE, self._client_key)
-            or store.get_value(Topic.SEARCH_FAILURE, structure_key)
+            learned_resolution is resolution
+            and not store.get_value(Topic.SEARCH_FAILURE, self._client_key)
+            and not store.get_value(Topic.SEARCH_FAILURE, (self._client_key, structure))
         ):
-            return  # another search has ended since this one was due
-        self._remaining_search_count = 0
+            self._remaining_search_count = 0
+            await self._run_search(synthetic_request, structure, resolution)
+        return self._client_key
+
+    async def _run_search(
+        self,
+        synthetic_request: SyntheticRequest,
+        structure: Hashable,
+        resolution: Resolution,
+    ) -> None:
+        """Search, and store the learned policy or start a backoff."""
+        store = self._store
+        structure_key = self._client_key, structure
         was_accepted = store.get_value(Topic.ACCEPTED, structure)
         search = PolicySearch(
             self._generate_completion,
