@@ -14,7 +14,7 @@ scope alone.
 
 import re
 from collections.abc import Callable, Hashable, Mapping
-from functools import cached_property, lru_cache, partial
+from functools import lru_cache, partial
 from math import inf
 from time import monotonic
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -31,7 +31,6 @@ from .store import Backoff, Entry, Store, Topic
 
 if TYPE_CHECKING:
     from .probing import ModelProfile, ProbeFailure
-    from .senders import SingleFlight
 
 MAX_MODEL_NAME_LENGTH = 300
 # A local server can be restarted with another model between two requests.
@@ -159,14 +158,6 @@ class PolicyResolver:
             if failure_key[0].model_key.upstream == upstream:
                 self.store.remove_entry(Topic.PROBE_FAILURE, failure_key)
 
-    @cached_property
-    def _probes(self) -> SingleFlight[int]:
-        from .senders import SingleFlight  # imports asyncio
-
-        # `cached_property` has no lock, and concurrent threads must share one instance.
-        probes: SingleFlight[int] = vars(self).setdefault("_probes", SingleFlight())
-        return probes
-
     def _build_profile_key(
         self, url: str, model: str, api: str, policy_config: PolicyConfig
     ) -> _ProfileKey | None:
@@ -228,7 +219,7 @@ class PolicyResolver:
             if sender is None or sender.get_task_scope() is None:
                 return
             run_probe = partial(self._probe_model, sender, key, credentials, backend)
-            task = self._probes.start_task(sender, task_key, run_probe)
+            task = self.store.probes.start_task(sender, task_key, run_probe)
             if self.store.get_value(Topic.PROFILE, key):
                 return
             try:

@@ -10,7 +10,7 @@ import os
 from collections.abc import Awaitable, Callable, Coroutine, Hashable
 from concurrent.futures import Future
 from contextvars import copy_context
-from threading import Lock, Thread
+from threading import Thread
 from typing import Any
 
 from .backend import HTTPRequest, HTTPResponse, Sender, Task
@@ -79,37 +79,3 @@ class BlockingSender(Sender):
 
     async def _fetch_response(self, request: HTTPRequest) -> HTTPResponse:
         return self._send(request)
-
-
-class SingleFlight[T]:
-    """Runs one task at a time for each key. Thread-safe.
-
-    Threads share tasks with threads, and coroutines with those of the same event loop.
-    A thread that waited for an event loop's task would deadlock if it ran that loop.
-    """
-
-    def __init__(self) -> None:
-        self._tasks: dict[Hashable, Task[T]] = {}
-        self._lock = Lock()
-
-    def start_task(
-        self,
-        sender: Sender,
-        key: Hashable,
-        function: Callable[[], Coroutine[Any, Any, T]],
-    ) -> Task[T]:
-        """Return the running task for `key`, or else a new one for `function()`."""
-        scoped_key = sender.get_task_scope(), key
-
-        def remove_task(finished_task: object) -> None:
-            with self._lock:
-                if self._tasks.get(scoped_key) is finished_task:
-                    del self._tasks[scoped_key]
-
-        with self._lock:
-            task = self._tasks.get(scoped_key)
-            if task is not None and not task.done():
-                return task
-            task = self._tasks[scoped_key] = sender.start_task(function())
-        task.add_done_callback(remove_task)
-        return task

@@ -20,12 +20,14 @@ Keys contain hashes of credentials, never the credentials.
 """
 
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Coroutine, Hashable
 from dataclasses import dataclass
 from enum import StrEnum, auto
 from math import inf
 from threading import Lock
 from typing import Any, NamedTuple
+
+from .backend import Sender, Task
 
 # Clients choose the keys. The limit is for each topic, so that a flood of failures
 # cannot evict a profile or a learned policy.
@@ -62,15 +64,53 @@ class Entry:
     ttl_seconds: float
 
 
+class SingleFlight[T]:
+    """Runs one task at a time for each key. Thread-safe.
+
+    Threads share tasks with threads, and coroutines with those of the same event loop.
+    A thread that waited for an event loop's task would deadlock if it ran that loop.
+    """
+
+    def __init__(self) -> None:
+        self._tasks: dict[Hashable, Task[T]] = {}
+        self._lock = Lock()
+
+    def start_task(
+        self,
+        sender: Sender,
+        key: Hashable,
+        function: Callable[[], Coroutine[Any, Any, T]],
+    ) -> Task[T]:
+        """Return the running task for `key`, or else a new one for `function()`."""
+        scoped_key = sender.get_task_scope(), key
+
+        def remove_task(finished_task: object) -> None:
+            with self._lock:
+                if self._tasks.get(scoped_key) is finished_task:
+                    del self._tasks[scoped_key]
+
+        with self._lock:
+            task = self._tasks.get(scoped_key)
+            if task is not None and not task.done():
+                return task
+            task = self._tasks[scoped_key] = sender.start_task(function())
+        task.add_done_callback(remove_task)
+        return task
+
+
 class Store:
     """A thread-safe mapping that evicts each topic's least recently written entry.
 
     Attributes:
         clock: Returns monotonic seconds.
+        probes: The running probes of render endpoints.
+        searches: The running searches that follow a rejection.
     """
 
     def __init__(self, clock: Callable[[], float]) -> None:
         self.clock = clock
+        self.probes = SingleFlight[int]()
+        self.searches = SingleFlight[Hashable]()
         self._tables = {topic: OrderedDict[Any, Entry]() for topic in Topic}
         self._lock = Lock()  # for writes only
 

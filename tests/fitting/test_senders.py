@@ -12,7 +12,8 @@ from devrole_middleware.fitting.backend import (
     TransportFailure,
 )
 from devrole_middleware.fitting.blocking import make_awaitable, run_blocking
-from devrole_middleware.fitting.senders import AsyncSender, BlockingSender, SingleFlight
+from devrole_middleware.fitting.senders import AsyncSender, BlockingSender
+from devrole_middleware.fitting.store import SingleFlight
 
 
 def echo_url(request):

@@ -28,7 +28,6 @@ from ..credentials import ProbeCredentials, get_load_options
 from ..probes import Rejection
 from ..resolution import Resolution
 from ..resolver import PolicyResolver, describe_model
-from ..senders import SingleFlight
 from ..store import Backoff, Topic
 from .advice import format_policy_flags
 from .search import NoPolicy, PolicySearch, list_strictest_policies
@@ -82,7 +81,9 @@ class Retry(NamedTuple):
 
 
 class PolicyLearner:
-    """Learns policies from rejections, and stores them for `resolver`. Thread-safe.
+    """Learns policies from rejections, and stores them for `resolver`.
+
+    All its state is in the resolver's store, so threads may share or duplicate it.
 
     Args:
         log: Gets one line for each search that ends in a policy or in a failure.
@@ -98,7 +99,6 @@ class PolicyLearner:
         self.resolver = resolver
         self.log = log
         self.emit_event = on_event or (lambda _: None)
-        self.searches = SingleFlight[Hashable]()
 
     def can_learn(self, resolution: Resolution, backend: Backend) -> bool:
         """Return whether a rejection of this request could correct `resolution`."""
@@ -191,9 +191,7 @@ class RetryHandler:
             # One search runs at a time for each credential. Concurrent ones would
             # reach the request limit before any had a result.
             search = partial(self._run_search_if_due, resolution)
-            task = self._learner.searches.start_task(
-                sender, self._credential_key, search
-            )
+            task = self._store.searches.start_task(sender, self._credential_key, search)
             try:
                 client_key = await self._wait_for_search(task, start_time)
             except TimeoutError:
