@@ -17,7 +17,6 @@ field `placement`, `system_role` or `alternate`.
 import re
 from collections.abc import Iterable, Iterator, Set
 from copy import replace
-from enum import StrEnum
 from itertools import compress, zip_longest
 from typing import NamedTuple
 
@@ -33,6 +32,7 @@ from .probes import (
     describe_roles,
 )
 from .repair_probes import REPAIR_PROBES
+from .resolution import Limitation
 from .tool_probes import build_probe_groups
 
 type _ProbesByChange = dict[str, list[Probe]]
@@ -51,14 +51,6 @@ _REASONING_VARIANTS = (
     ("reasoning-rename",),
     ("reasoning-fields", "missing-reasoning"),
 )
-TOOL_TEMPLATE_ADVICE = "for tools, serve a model or a chat template that supports them"
-
-
-class Limitation(StrEnum):
-    """What a model cannot render under any policy."""
-
-    TOOL_RESULTS = "tool calls and results"
-    IMAGES = "images"
 
 
 class ProbeResult(NamedTuple):

@@ -24,9 +24,13 @@ from ..policy import Placement
 from .backend import Backend, FailureKind, ModelKey, Sender
 from .credentials import ProbeCredentials
 from .policy_config import PolicyConfig
-from .precedence import resolve_from_names, resolve_from_profile
 from .providers import is_hosted_provider
-from .resolution import PolicySource, Resolution
+from .resolution import (
+    PolicySource,
+    Resolution,
+    resolve_from_names,
+    resolve_from_profile,
+)
 from .store import Backoff, Entry, Store, Topic
 
 if TYPE_CHECKING:

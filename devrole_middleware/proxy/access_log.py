@@ -7,7 +7,7 @@ from ..apis import DIALECTS
 from ..errors import RequestError
 from ..fitting.learning.advice import format_check_command
 from ..fitting.learning.rejections import REJECTION_STATUSES
-from ..fitting.policy_search import TOOL_TEMPLATE_ADVICE, Limitation
+from ..fitting.resolution import TOOL_TEMPLATE_ADVICE, Limitation
 from ..pipeline import ProcessedRequest
 from ..request import RewriteResult, parse_request
 from ..role_sequence import format_role_sequence

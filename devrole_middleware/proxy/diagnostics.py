@@ -11,7 +11,7 @@ from ..body.values import decode_string
 from ..errors import BodyParseError, RequestError
 from ..fitting.backend import HTTPResponse, ProbeError
 from ..fitting.learning.rejections import MAX_PREFIX_BYTES, extract_first_payload
-from ..fitting.policy_search import Limitation
+from ..fitting.resolution import Limitation
 from ..fitting.servers.session import parse_error_message
 from ..pipeline import ProcessedRequest
 from ..request import ParsedRequest

@@ -8,7 +8,6 @@ from devrole_middleware import Policy, rewrite
 from devrole_middleware.apis import DIALECTS
 from devrole_middleware.fitting.blocking import run_blocking
 from devrole_middleware.fitting.policy_search import (
-    Limitation,
     search_policy,
 )
 from devrole_middleware.fitting.probe_runner import make_batch_renderer
@@ -16,6 +15,7 @@ from devrole_middleware.fitting.probes import (
     Rejection,
     find_markers,
 )
+from devrole_middleware.fitting.resolution import Limitation
 from devrole_middleware.policy import EFFORT_LEVELS
 
 from ..support.agent_loops import LOOP_CASES, build_loop_request, check_loop_prompt

@@ -9,8 +9,7 @@ import pytest
 from devrole_middleware.fitting.backend import Backend, HTTPResponse
 from devrole_middleware.fitting.blocking import run_blocking
 from devrole_middleware.fitting.policy_config import PolicyConfig
-from devrole_middleware.fitting.policy_search import Limitation
-from devrole_middleware.fitting.resolution import PolicySource
+from devrole_middleware.fitting.resolution import Limitation, PolicySource
 from devrole_middleware.fitting.resolver import get_root_url
 from devrole_middleware.fitting.senders import BlockingSender
 from devrole_middleware.fitting.store import Backoff, Topic
