@@ -11,7 +11,6 @@ from typing import NamedTuple
 from ..network import get_hostname, split_url
 from ..policy import REPAIR_NAMES, Policy
 
-_MAX_MODEL_NAME_LENGTH = 300
 # These models name their base model, but have chat templates of their own.
 _DERIVED_MODELS = (
     "nemotron|minitron|hermes|dolphin|distill|deepseek|orca|zephyr|openchat|tulu"
@@ -54,6 +53,18 @@ class ModelFamily(NamedTuple):
             system_role="no-system-role" not in changes,
             alternate="alternate" in changes,
             repairs={name for name in REPAIR_NAMES if name in changes},
+        )
+
+    def add_requirements(self, policy: Policy) -> Policy:
+        """Return `policy` with `changes`, unless its placement is `off`."""
+        if policy.placement == "off":
+            return policy
+        requirements = self.requirements
+        return replace(
+            policy,
+            system_role=policy.system_role and requirements.system_role,
+            alternate=policy.alternate or requirements.alternate,
+            repairs=policy.repairs | requirements.repairs,
         )
 
 
@@ -154,7 +165,7 @@ MODEL_FAMILIES = (
 
 def find_model_family(url: str, model: str) -> ModelFamily | None:
     """Return the family of `model`; None if unknown or if `url` is its vendor's API."""
-    name = re.sub(r"[^a-z0-9]+", "-", model[-_MAX_MODEL_NAME_LENGTH:].lower())
+    name = re.sub(r"[^a-z0-9]+", "-", model.lower())
     host = "." + get_hostname(split_url(url))
     for family in MODEL_FAMILIES:
         other_words, match_count = re.subn(rf"\b({family.pattern})\b", "", name)
@@ -164,17 +175,3 @@ def find_model_family(url: str, model: str) -> ModelFamily | None:
                 return None
             return family
     return None
-
-
-def apply_model_family(policy: Policy, url: str, model: str, api: str) -> Policy:
-    """Return `policy` with the requirements of the family of `model` added."""
-    family = find_model_family(url, model)
-    if family is None or policy.placement == "off":
-        return policy
-    requirements = family.requirements
-    return replace(
-        policy,
-        system_role=policy.system_role and requirements.system_role,
-        alternate=policy.alternate or requirements.alternate,
-        repairs=policy.repairs | requirements.repairs,
-    )

@@ -10,7 +10,7 @@ from msgspec import Struct
 from ..policy import Policy
 from ..repairs import LOSSY_FEATURES, LOSSY_REPAIR_NAMES
 from .backend import FailureKind, ModelKey
-from .model_families import apply_model_family, find_model_family
+from .model_families import find_model_family
 from .policy_config import PolicyConfig
 from .providers import get_provider_placement
 
@@ -155,7 +155,7 @@ def resolve_from_names(
 
     family = find_model_family(url, key.model) if fit else None
     if family:
-        policy = apply_model_family(policy, url, key.model, key.api)
+        policy = family.add_requirements(policy)
         source, reason = PolicySource.MODEL_NAME, f"the name matches {family.name}"
     policy = policy_config.apply_to_default(policy)
 

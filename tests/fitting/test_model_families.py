@@ -6,7 +6,6 @@ from devrole_middleware import Policy
 from devrole_middleware.apis import DIALECTS
 from devrole_middleware.fitting.model_families import (
     MODEL_FAMILIES,
-    apply_model_family,
     find_model_family,
 )
 from devrole_middleware.fitting.probes import build_probe_request, find_markers
@@ -103,13 +102,8 @@ def test_only_the_vendors_own_api_is_exempt(url, model, is_exempt):
 
 def test_name_only_adds_strictness():
     policy = Policy("inline", system_role=False, stored=False, repairs={"item-types"})
-    requirements = find_model_family("", "gemma3").requirements
+    family = find_model_family("", "gemma3")
     expected = replace(
-        policy, alternate=True, repairs={"item-types", *requirements.repairs}
+        policy, alternate=True, repairs={"item-types", *family.requirements.repairs}
     )
-    assert apply_model_family(policy, "", "gemma3", "chat") == expected
-
-
-def test_unknown_name_changes_nothing():
-    policy = Policy()
-    assert apply_model_family(policy, "", "claude-opus-4", "messages") is policy
+    assert family.add_requirements(policy) == expected
