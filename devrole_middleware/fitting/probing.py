@@ -13,9 +13,13 @@ from .credentials import ProbeCredentials
 from .policy_search import ProbeResult, search_policy
 from .probes import Rejection, RenderResult, build_probe_request, find_render_error
 from .resolution import Resolution
-from .servers.base import MODEL_LOAD_TIMEOUT_SECONDS, InferenceServer
-from .servers.detection import DetectedServer, detect_server
-from .servers.session import ProbeSession, ServerErrorRejection
+from .servers.base import InferenceServer
+from .servers.detection import detect_server
+from .servers.session import (
+    MODEL_LOAD_TIMEOUT_SECONDS,
+    ProbeSession,
+    ServerErrorRejection,
+)
 
 _MAX_SEARCH_ATTEMPTS = 3
 
@@ -23,7 +27,7 @@ _MAX_SEARCH_ATTEMPTS = 3
 class ModelProfile(NamedTuple):
     """What a search found, which holds while the server's fingerprint is unchanged."""
 
-    detected_server: DetectedServer
+    server: InferenceServer
     fingerprint: Hashable
     result: ProbeResult
 
@@ -56,14 +60,19 @@ async def probe_model(
     try:
         if previous_profile and await _is_current(previous_profile, session):
             return previous_profile
-        detected = await detect_server(session)
-        server = detected.server
-        fingerprint = await _fetch_fingerprint(detected, session)
-        if profile := find_profile(fingerprint):
-            # Another model name may have another path, but has the same settings.
-            detected = detected._replace(server=profile.detected_server.server)
-            return profile._replace(detected_server=detected)
-        return await _search_profile(detected, session, placement, fingerprint)
+        server = await detect_server(session)
+        session = server.bind_session(session)
+        fingerprint = await _fetch_fingerprint(server, session)
+        profile = find_profile(fingerprint)
+        if profile is None:
+            return await _search_profile(server, session, placement, fingerprint)
+        # Another model name may have another path, but has the same settings.
+        configured_server = replace(
+            profile.server,
+            path_prefix=server.path_prefix,
+            served_model=server.served_model,
+        )
+        return profile._replace(server=configured_server)
     except ProbeError as error:
         return ProbeFailure(str(error), error.kind, server)
     except Exception as error:  # other clients' requests are waiting for this probe
@@ -77,14 +86,12 @@ def create_session(
     load_options: Mapping[str, Any] | None = None,
 ) -> ProbeSession:
     """Return a session for the server of `resolution`, which waits for a model load."""
+    assert backend.sender and resolution.server
     credentials = ProbeCredentials.from_backend(backend, load_options)
-    upstream, model, api = resolution.key
-    root_url = upstream + resolution.path_prefix
-    model = resolution.served_model or model
-    assert backend.sender
-    return ProbeSession(
-        backend.sender, root_url, model, api, credentials, MODEL_LOAD_TIMEOUT_SECONDS
+    session = ProbeSession(
+        backend.sender, *resolution.key, credentials, MODEL_LOAD_TIMEOUT_SECONDS
     )
+    return resolution.server.bind_session(session)
 
 
 async def render_request(
@@ -106,8 +113,9 @@ async def render_request(
 
 async def _is_current(profile: ModelProfile, session: ProbeSession) -> bool:
     """Return False if the fingerprint differs, or the server may be another type."""
+    session = profile.server.bind_session(session)
     try:
-        fingerprint = await _fetch_fingerprint(profile.detected_server, session)
+        fingerprint = await _fetch_fingerprint(profile.server, session)
     except ProbeError as error:
         if error.kind in (FailureKind.TIMEOUT, FailureKind.UNAVAILABLE):
             raise
@@ -116,11 +124,10 @@ async def _is_current(profile: ModelProfile, session: ProbeSession) -> bool:
 
 
 async def _fetch_fingerprint(
-    detected: DetectedServer, session: ProbeSession
+    server: InferenceServer, session: ProbeSession
 ) -> Hashable:
-    session = _allow_model_load(detected.server, detected.bind_session(session))
-    fingerprint = await detected.server.fetch_fingerprint(session)
-    return detected.server.name, fingerprint
+    fingerprint = await server.fetch_fingerprint(_allow_model_load(server, session))
+    return server.name, fingerprint
 
 
 def _allow_model_load(server: InferenceServer, session: ProbeSession) -> ProbeSession:
@@ -130,14 +137,12 @@ def _allow_model_load(server: InferenceServer, session: ProbeSession) -> ProbeSe
 
 
 async def _search_profile(
-    detected: DetectedServer,
-    upstream_session: ProbeSession,
+    server: InferenceServer,
+    session: ProbeSession,
     placement: Placement,
     fingerprint: Hashable,
 ) -> ModelProfile:
     """Run a search between two renders of the control conversation."""
-    server = detected.server
-    session = detected.bind_session(upstream_session)
     await _render_control(server, _allow_model_load(server, session))
     server = await server.fetch_configuration(session)
 
@@ -149,9 +154,9 @@ async def _search_profile(
             break
     else:
         raise ProbeError("HTTP 500 at random")
-    if fingerprint != await _fetch_fingerprint(detected, upstream_session):
+    if fingerprint != await _fetch_fingerprint(server, session):
         raise ProbeError("the template changed during the search")
-    return ModelProfile(detected._replace(server=server), fingerprint, probe_result)
+    return ModelProfile(server, fingerprint, probe_result)
 
 
 async def _render_control(server: InferenceServer, session: ProbeSession) -> None:

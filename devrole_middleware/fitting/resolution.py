@@ -46,8 +46,6 @@ class Resolution(Struct, frozen=True, gc=False):
     Attributes:
         reason: Why `policy` was chosen, for the log.
         server: The inference server, if one was identified.
-        path_prefix: The path of `server` below `key.upstream`.
-        served_model: The name that `server` has for the model, if not `key.model`.
         is_verified: `server` rendered every probe under the policy that was found.
         limitations: What the model cannot render under any policy.
         unnamed_policy: `policy` without the changes that the model's name made. None
@@ -62,8 +60,6 @@ class Resolution(Struct, frozen=True, gc=False):
     key: ModelKey
     policy_config: PolicyConfig
     server: InferenceServer | None = None
-    path_prefix: str = ""
-    served_model: str = ""
     is_verified: bool = False
     limitations: tuple[Limitation, ...] = ()
     unnamed_policy: Policy | None = None
@@ -92,7 +88,7 @@ def resolve_from_profile(
     key: ModelKey, policy_config: PolicyConfig, profile: ModelProfile
 ) -> Resolution:
     """Return the probed policy, with the operator's fields in place of its own."""
-    server, path_prefix, served_model = profile.detected_server
+    server = profile.server
     result = profile.result
     policy = policy_config.apply_overrides(result.policy)
     reason = f"{server.name} renders every probe under it"
@@ -119,8 +115,6 @@ def resolve_from_profile(
         key,
         policy_config,
         server=server,
-        path_prefix=path_prefix,
-        served_model=served_model,
         is_verified=not result.error,
         limitations=limitations,
         learning_key=hash((key, policy_config, profile.fingerprint)),

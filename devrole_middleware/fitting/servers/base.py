@@ -22,8 +22,6 @@ from ..probes import (
 from .emulation import CONVERSION_ERRORS, ConverterEmulation
 from .session import ProbeSession
 
-MODEL_LOAD_TIMEOUT_SECONDS = 300.0
-
 _FINGERPRINT_SEQUENCES = ("SUAU", "DUUSAAU")
 _VERIFICATION_SEQUENCES = ("SUXTAU", "UPTTU", "KUASU")
 _PLAIN_TYPES = {
@@ -43,6 +41,8 @@ class InferenceServer(ABC):
         loads_on_demand: The first request for a model may wait while it loads.
         supports_only_function_tools: Tools of other types are silently ignored.
         drops_old_turns: A prompt that exceeds the context loses its oldest turns.
+        path_prefix: The server's path below the upstream, if that is llama-swap.
+        served_model: The server's own name for the model, if it is not the client's.
         count_path: The route that counts the tokens of a request in the session's API,
             with the server's own converter. Empty if there is none.
         is_emulation_verified: That route agreed with the emulation on an agent's loop.
@@ -55,6 +55,8 @@ class InferenceServer(ABC):
     supports_only_function_tools: ClassVar[bool] = False
     drops_old_turns: ClassVar[bool] = False
 
+    path_prefix: str = ""
+    served_model: str = ""
     count_path: str = ""
     is_emulation_verified: bool = False
 
@@ -63,6 +65,12 @@ class InferenceServer(ABC):
         self, session: ProbeSession, payload: Json
     ) -> RenderResult:
         """Send `payload`, a result of `convert_request`, to the render endpoint."""
+
+    def bind_session(self, session: ProbeSession) -> ProbeSession:
+        """Return the upstream's `session` with this server's URL and model name."""
+        if not self.path_prefix:
+            return session
+        return session.bind_to_llama_swap(self.path_prefix, self.served_model)
 
     def convert_request(self, request: Json, api: str) -> Json:
         """Convert `request` as the server does. Raises one of `CONVERSION_ERRORS`."""

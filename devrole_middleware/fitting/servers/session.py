@@ -1,8 +1,8 @@
 """Builds the HTTP requests for one model's probes, and classifies their responses."""
 
 import re
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 from msgspec import DecodeError, json
 
@@ -19,6 +19,8 @@ from ..backend import (
 )
 from ..credentials import ProbeCredentials
 from ..probes import Rejection
+
+MODEL_LOAD_TIMEOUT_SECONDS = 300.0
 
 _JSON_ERRORS = (DecodeError, UnicodeDecodeError, RecursionError)
 _REJECTION_STATUSES = (400, 422, 500)
@@ -56,6 +58,16 @@ class ProbeSession:
     api: str
     credentials: ProbeCredentials
     timeout_seconds: float = PROBE_TIMEOUT_SECONDS
+
+    def bind_to_llama_swap(self, path_prefix: str, served_model: str = "") -> Self:
+        """Return a copy for the server that llama-swap has at `path_prefix`."""
+        # llama-swap may have to start the server again for any request.
+        return replace(
+            self,
+            root_url=self.root_url + path_prefix,
+            model=served_model or self.model,
+            timeout_seconds=MODEL_LOAD_TIMEOUT_SECONDS,
+        )
 
     async def send_unchecked(
         self, path: str, payload: Json | None = None

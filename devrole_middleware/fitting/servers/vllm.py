@@ -150,6 +150,7 @@ class Vllm(InferenceServer):
         return require_prompt(text)
 
     async def fetch_fingerprint(self, session: ProbeSession) -> Hashable:
+        # The configuration must not change the result, so this uses none.
         return session.model, await Vllm().hash_sample_prompts(session)
 
     async def fetch_configuration(self, session: ProbeSession) -> InferenceServer:
@@ -158,13 +159,13 @@ class Vllm(InferenceServer):
         )
         raise_if_transient(result)
         if get_field(result, "token_ids"):
-            return Vllm(has_render_route=True)
+            return replace(self, has_render_route=True)
         if session.api == "messages":
-            return await Vllm().configure_hoisting(session)
+            return await self.configure_hoisting(session)
         if session.api == "responses":
-            prompt = await Vllm().render_payload(session, build_probe_request("U"))
-            return Vllm(uses_harmony=_HARMONY_PREFIX in prompt)
-        return Vllm()
+            prompt = await self.render_payload(session, build_probe_request("U"))
+            return replace(self, uses_harmony=_HARMONY_PREFIX in prompt)
+        return self
 
     async def configure_hoisting(self, session: ProbeSession) -> Vllm:
         """Return a copy with `hoists_system_messages`, and on Messages `count_path`.
@@ -212,9 +213,9 @@ class Sglang(Vllm):
 
     async def fetch_configuration(self, session: ProbeSession) -> InferenceServer:
         if session.api == "chat":
-            return Sglang()
+            return self
         # One test of the template decides hoisting for Messages and for Responses.
-        return await Sglang().configure_hoisting(session)
+        return await self.configure_hoisting(session)
 
 
 async def detokenize_tokens(session: ProbeSession, tokens: object) -> HTTPResult:
