@@ -10,8 +10,8 @@ A search has two phases:
 2. Probes with instructions are rendered under each placement, least invasive first,
    until one passes them all.
 
-A change is the name of a repair, of one feature of a repair that has several, or of the
-field `placement`, `system_role` or `alternate`.
+A change is the name of a repair, of one feature of a repair that has several, of a
+metadata field to remove, or of the field `placement`, `system_role` or `alternate`.
 """
 
 import re
@@ -21,7 +21,14 @@ from itertools import compress, zip_longest
 from typing import NamedTuple
 
 from ..apis import DIALECTS
-from ..policy import FEATURES_BY_REPAIR, REPAIR_NAMES, Placement, Policy
+from ..policy import (
+    FEATURES_BY_REPAIR,
+    METADATA_FIELDS,
+    OUTPUT_LIMIT_FIELDS,
+    REPAIR_NAMES,
+    Placement,
+    Policy,
+)
 from ..repairs import LOSSY_FEATURES, LOSSY_REPAIR_NAMES
 from .probe_runner import ProbeRunner, RenderRequests
 from .probes import (
@@ -36,6 +43,8 @@ from .resolution import Limitation
 from .tool_probes import build_probe_groups
 
 type _ProbesByChange = dict[str, list[Probe]]
+
+FIELD_CHANGES = ("system_role", "alternate", "placement")
 
 # Each group rules out most of the placements that remain, so these are rendered first.
 _SCREENING_GROUPS = (["SUASU"], ["SSU", "SUAD", "SUCTD"])
@@ -141,8 +150,7 @@ async def search_policy(
 
 def list_changes(*, allow_lossy: bool, fixed_fields: Set[str]) -> list[str]:
     """List the changes that a search may make, the most invasive first."""
-    fields = ("system_role", "alternate", "placement")
-    changes = [name for name in fields if name not in fixed_fields]
+    changes = [name for name in FIELD_CHANGES if name not in fixed_fields]
     if "repairs" in fixed_fields:
         return changes
     for name in reversed(REPAIR_NAMES):
@@ -157,7 +165,7 @@ def list_changes(*, allow_lossy: bool, fixed_fields: Set[str]) -> list[str]:
         elif name != "reasoning-effort" or "effort_levels" not in fixed_fields:
             changes.append(name)
     # Token counts do not show that its blank turns make a template repeat the tools.
-    changes.sort(key=lambda name: name not in (*fields, "call-text"))
+    changes.sort(key=lambda name: name not in (*FIELD_CHANGES, "call-text"))
     return changes
 
 
@@ -183,6 +191,10 @@ def apply_changes(policy: Policy, changes: Iterable[str]) -> Policy:
         if not changes.isdisjoint(choices):
             repairs.add(name)
             features |= changes.intersection(choices)
+    metadata_fields = set(policy.metadata_fields)
+    if not changes.isdisjoint(OUTPUT_LIMIT_FIELDS):  # a policy may have only one
+        metadata_fields.difference_update(OUTPUT_LIMIT_FIELDS)
+    metadata_fields |= changes.intersection(METADATA_FIELDS)
     return replace(
         policy,
         placement=placement,
@@ -190,6 +202,7 @@ def apply_changes(policy: Policy, changes: Iterable[str]) -> Policy:
         alternate=policy.alternate or "alternate" in changes,
         repairs=repairs,
         unsupported_features=features,
+        metadata_fields=metadata_fields,
         effort_levels=set() if "reasoning-effort" in changes else policy.effort_levels,
     )
 

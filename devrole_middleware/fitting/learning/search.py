@@ -16,7 +16,7 @@ A step starts from the strictest policy that is accepted, and removes each chang
 its request does not need. It then confirms the remaining ones in interleaved trials.
 """
 
-from collections.abc import Collection, Sequence, Set
+from collections.abc import Sequence, Set
 from contextlib import suppress
 from copy import replace
 from enum import Enum
@@ -35,7 +35,7 @@ from ...policy import (
     Policy,
 )
 from ..backend import ProbeError
-from ..policy_search import apply_changes, list_change_sets, list_changes
+from ..policy_search import FIELD_CHANGES, apply_changes, list_change_sets, list_changes
 from ..probes import (
     Rejection,
     build_marker,
@@ -52,7 +52,6 @@ _MAX_REQUEST_COUNT = 38
 _CONFIRMATION_COUNT = 2
 _FIELD_REPAIRS = frozenset({"reasoning-effort", "metadata-fields"})
 _TOOL_CHANGES = ("tool-choice", *FEATURES_BY_REPAIR["tool-schemas"])
-_POLICY_FIELDS = ("system_role", "alternate", "placement")
 
 
 class NoPolicy(Enum):
@@ -73,7 +72,7 @@ def list_strictest_policies(policy: Policy, fixed_fields: Set[str]) -> list[Poli
     changes = list_changes(allow_lossy=False, fixed_fields=fixed_fields)
     changes = [name for name in changes if name not in DROPPED_SCHEMA_FEATURES]
     change_sets = list_change_sets(changes) + _list_field_change_sets(fixed_fields)
-    return [_apply_changes(policy, change_set) for change_set in change_sets]
+    return [apply_changes(policy, change_set) for change_set in change_sets]
 
 
 def _list_field_change_sets(fixed_fields: Set[str]) -> list[list[str]]:
@@ -86,15 +85,6 @@ def _list_field_change_sets(fixed_fields: Set[str]) -> list[list[str]]:
     changes += [name for name in METADATA_FIELDS if name not in OUTPUT_LIMIT_FIELDS]
     # A backend may reject either name of the limit.
     return [changes, *([*changes, name] for name in OUTPUT_LIMIT_FIELDS)]
-
-
-def _apply_changes(policy: Policy, changes: Collection[str]) -> Policy:
-    """Return `policy` with `changes`, which may include names of metadata fields."""
-    names = {name for name in changes if name in METADATA_FIELDS}
-    old_names = policy.metadata_fields
-    if not names.isdisjoint(OUTPUT_LIMIT_FIELDS):
-        old_names = old_names - {*OUTPUT_LIMIT_FIELDS}
-    return replace(apply_changes(policy, changes), metadata_fields=old_names | names)
 
 
 class PolicySearch:
@@ -168,7 +158,7 @@ class PolicySearch:
 
         changes = [name for name in self._changes if name not in _FIELD_REPAIRS]
         changes = [name for name in changes if name not in _TOOL_CHANGES]
-        repairs = [name for name in changes if name not in _POLICY_FIELDS]
+        repairs = [name for name in changes if name not in FIELD_CHANGES]
         system_changes = [name for name in changes if name == "system_role"] + repairs
         # Gemma 3 drops a system prompt's second block, and Mistral Nemo drops all of
         # it in a tool loop.
@@ -262,7 +252,7 @@ class PolicySearch:
         """
         base_policy = self._policy
         for changes in [[], *change_sets]:
-            if await self._is_rendered(request, _apply_changes(base_policy, changes)):
+            if await self._is_rendered(request, apply_changes(base_policy, changes)):
                 break
         else:
             return False
@@ -271,13 +261,13 @@ class PolicySearch:
             previous_changes = changes
             for change in previous_changes:
                 fewer_changes = [name for name in changes if name != change]
-                policy = _apply_changes(base_policy, fewer_changes)
+                policy = apply_changes(base_policy, fewer_changes)
                 if await self._is_rendered(request, policy):
                     changes = fewer_changes
 
-        policy = _apply_changes(base_policy, changes)
+        policy = apply_changes(base_policy, changes)
         weaker_policies = [
-            _apply_changes(base_policy, set(changes) - {change}) for change in changes
+            apply_changes(base_policy, set(changes) - {change}) for change in changes
         ]
         await self._confirm_changes(
             request, policy, weaker_policies, confirmation_count
