@@ -1,7 +1,7 @@
 """Renders probes under a policy, with as few requests as possible."""
 
 import re
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 
 from msgspec import json
 
@@ -77,8 +77,9 @@ class ProbeRunner:
 
     async def measure_tool_loop(self, policy: Policy) -> None:
         """Set `prints_arguments` and `tool_copy_count` from a plain tool loop."""
-        body = self.encode_probe(build_probe("UCTAU"), policy)
-        [prompt] = await self.render_bodies([body])
+        prompt = await self._render_body(
+            self.encode_probe(build_probe("UCTAU"), policy)
+        )
         if isinstance(prompt, str):
             self.prints_arguments = ARGUMENT_VALUE in prompt
             self.tool_copy_count = max(1, prompt.count(TOOL_DESCRIPTION))
@@ -88,7 +89,7 @@ class ProbeRunner:
         if self.supports_tools or not self.has_prompts:
             return self.supports_tools
         body = self.encode_probe(build_probe("U")._replace(tools=TOOLS), policy)
-        [prompt] = await self.render_bodies([body])
+        prompt = await self._render_body(body)
         return isinstance(prompt, str) and TOOL_DESCRIPTION in prompt
 
     async def render_bodies(self, bodies: Sequence[bytes]) -> list[RenderResult]:
@@ -120,8 +121,9 @@ class ProbeRunner:
         errors = await self.find_body_errors(bodies)
         for index, (probe, body) in enumerate(zip(probes, bodies, strict=True)):
             if probe.verify_prompt and not errors[index]:
-                [result] = await self.render_bodies([body])
-                errors[index] = self._verify_prompt(probe, result)
+                errors[index] = self._verify_prompt(
+                    probe, await self._render_body(body)
+                )
         return errors
 
     async def is_rendered(self, probe: Probe, policy: Policy) -> bool:
@@ -142,30 +144,24 @@ class ProbeRunner:
         if policy.placement in ("off", "keep") and not any(errors):
             # Some servers rename `developer` before the template sees it.
             errors = await self.find_errors(probes, Policy("rename"))
-        pairs = zip(role_sequences, errors, strict=True)
-        return {role_sequence: error for role_sequence, error in pairs if error}
+        return _select_errors(role_sequences, errors)
 
     async def render_combined(self, probes: Sequence[Probe], policy: Policy) -> None:
         """Render the combinable `probes` in one request, and record those that pass."""
-        probes_by_body = {
-            body: probe
-            for probe in probes
-            if probe.is_combinable
-            and _get_structure(body := self.encode_probe(probe, policy))
-            not in self._errors
-        }
+        probes_by_body = {}
+        for probe in probes:
+            if probe.is_combinable:
+                body = self.encode_probe(probe, policy)
+                if _get_structure(body) not in self._errors:
+                    probes_by_body[body] = probe
         if len(probes_by_body) < _MIN_COMBINED_PROBE_COUNT:
             return
-        combined_probe, prefixes = combine_probes(list(probes_by_body.values()))
-        combined_body = self.encode_probe(combined_probe, policy)
-        [result] = await self.render_bodies([combined_body])
-        request = json.decode(combined_body)
+        combined_body, result, errors = await self._render_together(
+            list(probes_by_body.values()), policy
+        )
         has_tool_error = self._find_tool_error(combined_body, result)
-        for (body, probe), prefix in zip(probes_by_body.items(), prefixes, strict=True):
-            if has_tool_error and probe.tools:
-                continue
-            error = find_render_error(result, request, self.api, marker_prefix=prefix)
-            if not error and not self._verify_prompt(probe, result):
+        for (body, probe), error in zip(probes_by_body.items(), errors, strict=True):
+            if not error and not (has_tool_error and probe.tools):
                 self._errors[_get_structure(body)] = ""
                 self._results[body] = result
 
@@ -178,16 +174,8 @@ class ProbeRunner:
         or alone if there are few.
         """
         if len(probes) > 1:
-            combined_probe, prefixes = combine_probes(list(probes.values()))
-            body = self.encode_probe(combined_probe, policy)
-            [result] = await self.render_bodies([body])
-            request = json.decode(body)
-            failing_names = [
-                name
-                for name, prefix in zip(probes, prefixes, strict=True)
-                if find_render_error(result, request, self.api, marker_prefix=prefix)
-                or self._verify_prompt(probes[name], result)
-            ]
+            _, result, errors = await self._render_together([*probes.values()], policy)
+            failing_names = list(_select_errors(probes, errors))
             is_prompt = self.has_prompts and isinstance(result, str) and result != ""
             if is_prompt or not failing_names:
                 return failing_names
@@ -199,7 +187,25 @@ class ProbeRunner:
                 *await self.find_failing_probes(dict(entries[middle:]), policy),
             ]
         errors = await self.find_errors(list(probes.values()), policy)
-        return [name for name, error in zip(probes, errors, strict=True) if error]
+        return list(_select_errors(probes, errors))
+
+    async def _render_body(self, body: bytes) -> RenderResult:
+        [result] = await self.render_bodies([body])
+        return result
+
+    async def _render_together(
+        self, probes: Sequence[Probe], policy: Policy
+    ) -> tuple[bytes, RenderResult, list[str]]:
+        """Render `probes` in one body. Return it, its result and each probe's error."""
+        combined_probe, prefixes = combine_probes(probes)
+        body = self.encode_probe(combined_probe, policy)
+        result = await self._render_body(body)
+        request = json.decode(body)
+        errors = []
+        for probe, prefix in zip(probes, prefixes, strict=True):
+            error = find_render_error(result, request, self.api, marker_prefix=prefix)
+            errors.append(error or self._verify_prompt(probe, result))
+        return body, result, errors
 
     def _find_tool_error(self, body: bytes, result: RenderResult) -> str:
         if isinstance(result, Rejection):
@@ -225,6 +231,11 @@ def make_batch_renderer(render: Callable[[Json], RenderResult]) -> RenderRequest
         return [render(request) for request in requests]
 
     return render_requests
+
+
+def _select_errors(names: Iterable[str], errors: list[str]) -> dict[str, str]:
+    """Pair `names` with `errors`, and omit those whose error is empty."""
+    return {name: error for name, error in zip(names, errors, strict=True) if error}
 
 
 def _get_structure(body: bytes) -> bytes:
