@@ -20,7 +20,7 @@ from ..policy import Policy
 from ..request import parse_request, rewrite_request
 
 INSTRUCTION_CODES = "SKDL"
-CALL_CODES = "CXP"
+INSTRUCTION_ROLES = ("system", "developer")
 # The code of a marker in a tool's definition, which may be anywhere in the prompt.
 DEFINITION_CODE = "p"
 MARKER_PATTERN = re.compile(r"mark\d+[a-z][12]")
@@ -28,6 +28,12 @@ TOOL_NAME = "weather"
 TOOL_DESCRIPTION = "Forecasts rain"
 ARGUMENT_VALUE = "Oslo"  # not a marker, because some templates print no calls
 TOOL_ARGUMENTS = f'{{"city": "{ARGUMENT_VALUE}"}}'
+# A PNG of 64 by 64 pixels. Vision models reject an image that is smaller than a patch.
+IMAGE_BASE64 = (
+    "iVBORw0KGgoAAAANSUhEUgAAAEAAAABAAQAAAACCEkxz"
+    "AAAAD0lEQVR42mNgGAWjgHwAAAJAAAHgTR1EAAAAAElFTkSuQmCC"
+)
+IMAGE_URL = f"data:image/png;base64,{IMAGE_BASE64}"
 TOOLS: list[Json] = [
     {
         "type": "function",
@@ -43,6 +49,7 @@ TOOLS: list[Json] = [
     }
 ]
 
+_CALL_CODES = "CXP"
 _match_combinable_sequence = re.compile("U[^SKDL]*[UTO]").fullmatch
 _NUMBERED_NAME = re.compile(r'(?<=mark)(?=\d+[a-z][12])|(?<="call)\d\d(?=\d{3}")')
 _CODES_BY_ROLE = {
@@ -53,7 +60,6 @@ _CODES_BY_ROLE = {
     "tool": "TO",
 }
 _ROLE_BY_CODE = {code: role for role, codes in _CODES_BY_ROLE.items() for code in codes}
-_INSTRUCTION_ROLES = ("system", "developer")
 # Within the model's turn, a template decides the order of reasoning, text and calls.
 _MODEL_CODES = "arx"
 
@@ -82,7 +88,7 @@ def build_probe(role_sequence: str) -> Probe:
     messages = []
     pending_ids: list[str] = []
     for index, code in enumerate(role_sequence):
-        if code in CALL_CODES:
+        if code in _CALL_CODES:
             call_count = 2 if code == "P" else 1
             pending_ids = [build_call_id(index * 2 + n) for n in range(call_count)]
             content = build_marker(index, code) if code == "X" else ""
@@ -92,7 +98,7 @@ def build_probe(role_sequence: str) -> Probe:
             messages.append(build_message(index, code, tool_call_id=call_id))
         else:
             messages.append(build_message(index, code))
-    has_calls = any(code in CALL_CODES for code in role_sequence)
+    has_calls = any(code in _CALL_CODES for code in role_sequence)
     is_combinable = bool(_match_combinable_sequence(role_sequence))
     return Probe(messages, TOOLS if has_calls else (), is_combinable=is_combinable)
 
@@ -163,7 +169,7 @@ def find_markers(value: str | Sequence[Any] | Mapping[str, Any]) -> list[str]:
 def describe_roles(role_sequence: str) -> str:
     """Spell out `role_sequence` for a log line: `system / user / call`."""
     return " / ".join(
-        "call" if code in CALL_CODES else _ROLE_BY_CODE[code] for code in role_sequence
+        "call" if code in _CALL_CODES else _ROLE_BY_CODE[code] for code in role_sequence
     )
 
 
@@ -230,7 +236,7 @@ def find_render_error(
     if isinstance(items, str):
         return ""
     has_system_field = bool(request.get("system") or request.get("instructions"))
-    if items and not has_system_field and items[0].get("role") in _INSTRUCTION_ROLES:
+    if items and not has_system_field and items[0].get("role") in INSTRUCTION_ROLES:
         items = items[1:]
     ordered_markers = [
         marker

@@ -7,6 +7,8 @@ from msgspec import json
 from ..apis import Json
 from .probes import (
     ARGUMENT_VALUE,
+    IMAGE_URL,
+    TOOL_ARGUMENTS,
     TOOL_NAME,
     TOOLS,
     Probe,
@@ -26,19 +28,11 @@ _SECOND_ID = build_call_id(2)
 # Reasoning with no marker shows a rejection even where a template prints no reasoning.
 _UNMARKED_REASONING = "Look it up."
 _MARKED_REASONING = build_marker(1, "R")
-# 64 by 64 pixels, because vision models reject an image that is smaller than a patch.
-_IMAGE = {
-    "type": "image_url",
-    "image_url": {
-        "url": "data:image/png;base64,iVBORw0KGgoAAAANSUhEUgAAAEAAAABAAQAAAACCEkxz"
-        "AAAAD0lEQVR42mNgGAWjgHwAAAJAAAHgTR1EAAAAAElFTkSuQmCC"
-    },
-}
+_IMAGE = {"type": "image_url", "image_url": {"url": IMAGE_URL}}
 
 _USER = build_message(0, "U")
 _NEXT_USER = build_message(5, "U")
 _CALL = build_calls(_FIRST_ID)
-_ARGUMENTS = _CALL["tool_calls"][0]["function"]["arguments"]
 _RESULT = build_message(2, "T", tool_call_id=_FIRST_ID)
 _SECOND_RESULT = build_message(3, "T", tool_call_id=_SECOND_ID)
 
@@ -137,7 +131,7 @@ REPAIR_PROBES: dict[str, tuple[Probe, ...]] = {
                     {
                         "id": _FIRST_ID,
                         "type": "custom",
-                        "custom": {"name": TOOL_NAME, "input": "Oslo"},
+                        "custom": {"name": TOOL_NAME, "input": ARGUMENT_VALUE},
                     }
                 ]
             },
@@ -148,8 +142,8 @@ REPAIR_PROBES: dict[str, tuple[Probe, ...]] = {
     "tool-arguments": tuple(
         _build_tool_probe(build_calls(_FIRST_ID, arguments=arguments), _RESULT)
         for arguments in (
-            _ARGUMENTS[:-2],
-            json.encode(_ARGUMENTS).decode(),
+            TOOL_ARGUMENTS[:-2],
+            json.encode(TOOL_ARGUMENTS).decode(),
             f'["{ARGUMENT_VALUE}"]',
             "null",
         )

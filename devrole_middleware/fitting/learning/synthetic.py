@@ -43,6 +43,8 @@ from ...repairs.tools import list_tools
 from ...request import ParsedRequest
 from ..probes import (
     ARGUMENT_VALUE,
+    IMAGE_BASE64,
+    IMAGE_URL,
     TOOL_ARGUMENTS,
     TOOL_NAME,
     TOOLS,
@@ -59,12 +61,6 @@ MAX_OBJECT_COUNT = 5000
 _MAX_ID_LENGTH = 100
 _MIN_OUTPUT_TOKENS_BY_API = {"responses": 16}
 _REASONING_TEXT = "Thinking."
-# A black PNG of 32 x 32 pixels. Some vision models reject smaller images.
-_IMAGE_BASE64 = (
-    "iVBORw0KGgoAAAANSUhEUgAAACAAAAAgCAAAAABWESUoAAAAEklEQVR42mNgGAWjYBSMAuwAAAQg"
-    "AAF8we+4AAAAAElFTkSuQmCC"
-)
-_IMAGE_URL = f"data:image/png;base64,{_IMAGE_BASE64}"
 
 _CODE_BY_ROLE = {"system": "S", "developer": "D", "user": "U", "assistant": "A"}
 _REASONING_TYPES = frozenset({"thinking", "reasoning_text", "summary_text"})
@@ -89,8 +85,8 @@ _PLACEHOLDER_BY_FIELD: Json = {
     "clear_at": "next_user_message",
     "signature": "",
     "status": "completed",
-    "source": {"type": "base64", "media_type": "image/png", "data": _IMAGE_BASE64},
-    "images": [_IMAGE_BASE64],
+    "source": {"type": "base64", "media_type": "image/png", "data": IMAGE_BASE64},
+    "images": [IMAGE_BASE64],
     "tool_calls": [],  # the dialect writes the calls, if there are any
 }
 _NULLABLE_FIELDS = {
@@ -386,7 +382,7 @@ class _StructureCopier:
                 fields[name] = {"name": TOOL_NAME, "arguments": None}
             elif name == "image_url":
                 is_string = get_json_type(value) is str
-                fields[name] = _IMAGE_URL if is_string else {"url": _IMAGE_URL}
+                fields[name] = IMAGE_URL if is_string else {"url": IMAGE_URL}
             elif name in _REASONING_FIELDS:
                 fields[name] = self.copy_content(value, None)
             elif name == "images" and not is_non_empty(value):

@@ -16,6 +16,7 @@ from ...apis import DIALECTS, Completion, Json
 from ..backend import HTTPResponse, ProbeError
 from ..probes import (
     DEFINITION_CODE,
+    INSTRUCTION_ROLES,
     MARKER_PATTERN,
     Rejection,
     RenderResult,
@@ -44,7 +45,6 @@ _TEXT_BY_ROLE_CODE = {
     "o": "It is sunny",
 }
 _INSTRUCTION_TEXT = "Be brief"
-_INSTRUCTION_ROLES = ("system", "developer")
 
 
 class Outcome(StrEnum):
@@ -127,7 +127,7 @@ class TokenCountRenderer:
             # Assume the most common fault: a late instruction is dropped.
             messages, _ = DIALECTS[self.api].to_chat(request)
             late_markers = find_markers(
-                [item for item in messages[1:] if item["role"] in _INSTRUCTION_ROLES]
+                [item for item in messages[1:] if item["role"] in INSTRUCTION_ROLES]
             )
             markers = [
                 marker

@@ -36,11 +36,6 @@ class ServerErrorRejection(Rejection):
     """An HTTP 500: how some servers report a template's error, and any other fault."""
 
 
-class ModelNotFoundError(ProbeError):
-    def __init__(self) -> None:
-        super().__init__("the server has no such model")
-
-
 class EndpointNotFoundError(ProbeError):
     """The upstream is not, or is no longer, the expected type of server."""
 
@@ -112,7 +107,7 @@ def check_response(result: HTTPResult) -> HTTPResponse:
         raise ProbeError(result.reason, kind)
     status = result.status
     if status in (400, 404) and _MODEL_NOT_FOUND.search(parse_error_message(result)):
-        raise ModelNotFoundError
+        raise ProbeError("the server has no such model")
     if status in _MISSING_ENDPOINT_STATUSES:
         raise EndpointNotFoundError
     if status in UNAVAILABLE_STATUSES:
