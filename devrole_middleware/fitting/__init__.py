@@ -1,1 +1,1 @@
-"""Finds out what a back end can do."""
+"""Finds the policy that each backend, model and API needs."""

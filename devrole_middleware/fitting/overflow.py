@@ -25,15 +25,13 @@ from .servers.session import ProbeSession
 _FIRST_TURN_MARKER = "devrole0first0turn"
 _TEMPLATE_TOKEN_COUNT = 1024  # an allowance for the text that a template adds
 
-type _Rewrite = tuple[RewriteResult | None, Resolution]
-
 
 async def hoist_on_overflow(
     result: RewriteResult,
     resolution: Resolution,
     backend: Backend,
     load_options: Mapping[str, Any] | None,
-) -> _Rewrite:
+) -> tuple[RewriteResult | None, Resolution]:
     """Return `result` and `resolution`, or replacements if a note would be dropped.
 
     Args:
@@ -79,7 +77,7 @@ def _encode_body(result: RewriteResult) -> bytes:
 
 
 def _get_min_context_length(server: Ollama, session: ProbeSession) -> float:
-    """Return a lower bound. Ollama caps a large `num_ctx` at the model's maximum."""
+    """Return a lower bound of the context length, since Ollama may cap `num_ctx`."""
     options = json.decode(session.credentials.load_options).get("options", {})
     if isinstance(options.get("num_ctx"), int | float):
         return float(min(server.context_length, options["num_ctx"]))

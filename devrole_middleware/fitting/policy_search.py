@@ -17,7 +17,7 @@ metadata field to remove, or of the field `placement`, `system_role` or `alterna
 import re
 from collections.abc import Iterable, Iterator, Set
 from copy import replace
-from itertools import compress, zip_longest
+from itertools import zip_longest
 from typing import NamedTuple
 
 from ..apis import DIALECTS
@@ -99,7 +99,8 @@ async def search_policy(
     policy = replace(base_policy, placement="rename")
     await runner.measure_tool_loop(policy)
     errors = await runner.find_sequence_errors(["U", "UCT", "UCTAU"], policy)
-    if error := errors.pop("U", ""):
+    error = errors.pop("U", "")
+    if error:
         runner.requires_tools = True
         if not await runner.is_rendered(build_probe("U"), policy):
             error = f"it cannot render a single user message: it {error}"
@@ -211,16 +212,16 @@ def _get_repair_probes(
     runner: ProbeRunner, changes: list[str], *, has_system: bool
 ) -> _ProbesByChange:
     """Return the probes of `changes` that start with a system message, or the rest."""
-    return {
-        change: [
-            probe
-            for probe in probes
-            if runner.is_applicable(probe)
-            and (probe.messages[0]["role"] == "system") == has_system
-        ]
-        for change, probes in REPAIR_PROBES.items()
-        if change in changes
-    }
+    probes_by_change = {}
+    for change, probes in REPAIR_PROBES.items():
+        if change in changes:
+            probes_by_change[change] = [
+                probe
+                for probe in probes
+                if runner.is_applicable(probe)
+                and (probe.messages[0]["role"] == "system") == has_system
+            ]
+    return probes_by_change
 
 
 async def _select_changes(
@@ -243,7 +244,9 @@ async def _select_changes(
         for row in zip_longest(*trials_by_change):
             trials = [trial for trial in row if trial and trial[0] not in changes]
             errors = await runner.find_errors([probe for _, probe in trials], policy)
-            trials = list(compress(trials, errors))
+            trials = [
+                trial for trial, error in zip(trials, errors, strict=True) if error
+            ]
             # One batch is faster than the same renders in turn, in the loop below.
             await runner.find_body_errors(
                 [
@@ -254,7 +257,7 @@ async def _select_changes(
             for change, probe in trials:
                 candidate = apply_changes(policy, [change])
                 if await runner.is_rendered(probe, policy):
-                    continue  # an earlier change of this row cured it
+                    continue  # an earlier change of this row suffices
                 if await runner.is_rendered(probe, candidate):
                     policy = candidate
                     changes.append(change)
@@ -302,15 +305,15 @@ async def _select_tool_changes(
 
 async def _select_effort_levels(runner: ProbeRunner, policy: Policy) -> Policy:
     """Return `policy` with the accepted levels, if the backend rejects any other."""
-    converter = DIALECTS[runner.api]
+    dialect = DIALECTS[runner.api]
     probes = [
-        build_probe("U")._replace(request_fields=converter.build_effort_fields(level))
-        for level in converter.effort_levels
+        build_probe("U")._replace(request_fields=dialect.build_effort_fields(level))
+        for level in dialect.effort_levels
     ]
     errors = await runner.find_errors(probes, policy)
     if not any(errors):
         return policy
-    pairs = zip(converter.effort_levels, errors, strict=True)
+    pairs = zip(dialect.effort_levels, errors, strict=True)
     levels = {level for level, error in pairs if not error}
     return replace(apply_changes(policy, ["reasoning-effort"]), effort_levels=levels)
 

@@ -56,9 +56,8 @@ class ProbeRunner:
         self._errors: dict[bytes, str] = {}
 
     def is_applicable(self, probe: Probe) -> bool:
-        if not self.supports_tools and (
-            probe.tools or any(each.get("role") == "tool" for each in probe.messages)
-        ):
+        has_results = any(message.get("role") == "tool" for message in probe.messages)
+        if not self.supports_tools and (probe.tools or has_results):
             return False
         return not probe.apis or self.api in probe.apis
 
@@ -67,10 +66,11 @@ class ProbeRunner:
         if self.requires_tools and not probe.tools:
             probe = probe._replace(tools=TOOLS)
         if not DIALECTS[self.api].has_developer_role:
-            messages = [
-                each | {"role": "system"} if each.get("role") == "developer" else each
-                for each in probe.messages
-            ]
+            messages = []
+            for message in probe.messages:
+                if message.get("role") == "developer":
+                    message = message | {"role": "system"}
+                messages.append(message)
             probe = probe._replace(messages=messages)
         body = json.encode(build_probe_request(probe, self.api))
         return rewrite_body(body, self.api, policy) if policy else body
@@ -103,7 +103,7 @@ class ProbeRunner:
 
     async def find_body_errors(self, bodies: Sequence[bytes]) -> list[str]:
         """Return the render error of each of `bodies`; an empty string for none."""
-        keys = list(map(_get_structure, bodies))
+        keys = [_get_structure(body) for body in bodies]
         new_bodies = {
             key: body
             for key, body in zip(keys, bodies, strict=True)

@@ -50,7 +50,7 @@ TOOLS: list[Json] = [
 ]
 
 _CALL_CODES = "CXP"
-_match_combinable_sequence = re.compile("U[^SKDL]*[UTO]").fullmatch
+_COMBINABLE_SEQUENCE = re.compile("U[^SKDL]*[UTO]")
 _NUMBERED_NAME = re.compile(r'(?<=mark)(?=\d+[a-z][12])|(?<="call)\d\d(?=\d{3}")')
 _CODES_BY_ROLE = {
     "system": "SK",
@@ -99,12 +99,12 @@ def build_probe(role_sequence: str) -> Probe:
         else:
             messages.append(build_message(index, code))
     has_calls = any(code in _CALL_CODES for code in role_sequence)
-    is_combinable = bool(_match_combinable_sequence(role_sequence))
+    is_combinable = bool(_COMBINABLE_SEQUENCE.fullmatch(role_sequence))
     return Probe(messages, TOOLS if has_calls else (), is_combinable=is_combinable)
 
 
 def build_probes(*role_sequences: str) -> tuple[Probe, ...]:
-    return tuple(map(build_probe, role_sequences))
+    return tuple(build_probe(role_sequence) for role_sequence in role_sequences)
 
 
 def combine_probes(probes: Sequence[Probe]) -> tuple[Probe, list[str]]:
@@ -156,7 +156,8 @@ def build_calls(*call_ids: str, arguments: str = TOOL_ARGUMENTS, **fields: Any) 
     """Build an assistant message with one tool call for each of `call_ids`."""
     function = {"name": TOOL_NAME, "arguments": arguments}
     calls = [
-        {"id": each, "type": "function", "function": function} for each in call_ids
+        {"id": call_id, "type": "function", "function": function}
+        for call_id in call_ids
     ]
     return {"role": "assistant", "content": "", "tool_calls": calls, **fields}
 
@@ -224,8 +225,9 @@ def find_render_error(
         return f"raises {result.message!r}"
     rendered_markers = MARKER_PATTERN.findall(result)
     rendered_counts = Counter(rendered_markers)
-    markers = [each for each in find_markers(request) if each.startswith(marker_prefix)]
-    for marker in markers:
+    for marker in find_markers(request):
+        if not marker.startswith(marker_prefix):
+            continue
         if rendered_counts[marker] == 0:
             return "silently drops a message's text"
         if rendered_counts[marker] > 1 and marker[-2] != DEFINITION_CODE:
@@ -244,9 +246,9 @@ def find_render_error(
         if marker.startswith(marker_prefix)
         and marker[-2] not in _MODEL_CODES + DEFINITION_CODE
     ]
-    if (
-        list(filter(set(ordered_markers).__contains__, rendered_markers))
-        != ordered_markers
-    ):
+    rendered_order = [
+        marker for marker in rendered_markers if marker in ordered_markers
+    ]
+    if rendered_order != ordered_markers:
         return "reorders the messages"
     return ""

@@ -112,7 +112,7 @@ async def render_request(
 
 
 async def _is_current(profile: ModelProfile, session: ProbeSession) -> bool:
-    """Return False if the fingerprint differs, or the server may be another type."""
+    """Return whether the server still has the type and fingerprint of `profile`."""
     session = profile.server.bind_session(session)
     try:
         fingerprint = await _fetch_fingerprint(profile.server, session)

@@ -69,7 +69,7 @@ def _build_repeated_id_probe(*tool_names: str, is_parallel: bool) -> Probe:
 
 
 def _is_attributable(prompt: str) -> bool:
-    """A prompt that has no call ids must list the results in the order of the calls."""
+    """Return whether `prompt` has the call ids, or its results in the calls' order."""
     if _FIRST_ID in prompt and _SECOND_ID in prompt:
         return True
     return prompt.find(_RESULT["content"]) < prompt.find(_SECOND_RESULT["content"])
@@ -85,7 +85,10 @@ def _build_answer_probe(*, apis: tuple[str, ...] = (), **fields: Any) -> Probe:
 
 
 def _build_block_probes(*messages: Json, tools: list[Json]) -> tuple[Probe, ...]:
-    """Ollama's own API always rejects blocks, so there they are rendered alone."""
+    """Build the probes for `messages` that have blocks.
+
+    Ollama's own API always rejects blocks, so its probe is not combinable.
+    """
     apis = ("chat", "responses", "messages")
     return (
         Probe([*messages], tools, apis, is_combinable=True),
@@ -112,7 +115,7 @@ _REASONING_CONTENT_PROBE = _build_answer_probe(
 )._replace(is_combinable=True)
 
 # A backend needs a repair, or `alternate`, if it renders one of these only with it.
-# Where two repairs cure a probe, the search selects the one that is listed first.
+# Where two repairs fix a probe, the search selects the one that is listed first.
 REPAIR_PROBES: dict[str, tuple[Probe, ...]] = {
     "legacy-calls": (
         _build_tool_probe(

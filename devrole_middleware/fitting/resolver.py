@@ -165,7 +165,7 @@ class PolicyResolver:
     def _build_profile_key(
         self, url: str, model: str, api: str, policy_config: PolicyConfig
     ) -> _ProfileKey | None:
-        """Return None if the upstream at `url` must not be probed."""
+        """Return the key of the model's profile; None if `url` must not be probed."""
         if not self._fit or policy_config.is_final or is_hosted_provider(url):
             return None
         model_key = ModelKey(get_root_url(url), model, api)
@@ -217,10 +217,10 @@ class PolicyResolver:
         with `credentials`. Each wait ends after `backend.timeout_seconds`.
         """
         sender = backend.sender
+        if sender is None or sender.get_task_scope() is None:
+            return
         for task_key in (key, (key, hash(credentials))):
             if self._select_probe_credentials(key, credentials) is None:
-                return
-            if sender is None or sender.get_task_scope() is None:
                 return
             run_probe = partial(self._probe_model, sender, key, credentials, backend)
             task = self.store.probes.start_task(sender, task_key, run_probe)

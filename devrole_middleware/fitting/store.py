@@ -4,8 +4,8 @@ An entry is a value and the time at which it expires. An expired entry stays rea
 because a stale profile is better than none, and the next backoff doubles the last.
 
     topic            key                            value
-    PROFILE          model and placement            what probing found
-    FINGERPRINT      upstream and fingerprint       the same, for other model names
+    PROFILE          model and placement            the profile that probing found
+    FINGERPRINT      upstream and fingerprint       a profile, for other model names
     PROBE_FAILURE    model and client scope         why probing failed; a backoff
     LEARNED          base policy and client scope   the learned resolution
     SEARCH_FAILURE   model and client scope         why a search failed; a backoff
@@ -57,7 +57,7 @@ class Backoff(NamedTuple):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Entry:
-    """Hashed by identity, so that it is a cheap key for what is derived from it."""
+    """A stored value. It is hashed by identity, so it is a cheap cache key."""
 
     value: Any
     expiry_time: float

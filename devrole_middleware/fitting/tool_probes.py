@@ -17,7 +17,7 @@ from .probes import (
     build_message,
 )
 
-type ProbeGroup = dict[str, Probe]  # by the change that may cure each one
+type ProbeGroup = dict[str, Probe]  # by the change that may fix each one
 
 UNANCHORED_PATTERN = "[a-z]"
 EXTENDED_PATTERN = r"^(?!x)[\w-]+\d$"
@@ -34,9 +34,8 @@ _BOUND = 73519
 _USER = build_message(0, "U")
 _ANSWER = build_message(3, "A")
 _NEXT_USER = build_message(5, "U")
-_FIRST_MARKER, _SECOND_MARKER = (
-    build_marker(index, DEFINITION_CODE) for index in (1, 2)
-)
+_FIRST_MARKER = build_marker(1, DEFINITION_CODE)
+_SECOND_MARKER = build_marker(2, DEFINITION_CODE)
 _STRING = {"type": "string", "description": "A text."}
 
 
@@ -57,7 +56,10 @@ def _build_described(marker: str) -> Json:
 
 
 def _build_strings(**keywords: Any) -> Json:
-    """llama.cpp's grammar for some templates ignores a top-level string's keywords."""
+    """Build a schema with an array of strings that have `keywords`.
+
+    llama.cpp's grammar for some templates ignores a top-level string's keywords.
+    """
     return _build_object(a=_build_field("array", items=_STRING | keywords))
 
 
@@ -171,23 +173,26 @@ def _build_attachment_probes(api: str) -> ProbeGroup:
     marker = build_marker(1, "U")
     if api != "messages":
         pdf_file = {"file_data": f"data:application/pdf;base64,{_PDF_BASE64}"}
-        return {
-            feature: _build_block_probe(
-                {"type": "file", "file": {"filename": marker, **file}},
-                *("chat", "responses"),
-            )
-            for feature, file in (("document", TEXT_FILE), ("binary-files", pdf_file))
-        }
+        probes = {}
+        for feature, file in (("document", TEXT_FILE), ("binary-files", pdf_file)):
+            block = {"type": "file", "file": {"filename": marker, **file}}
+            probes[feature] = _build_block_probe(block, "chat", "responses")
+        return probes
     text_source = {"type": "text", "media_type": "text/plain", "data": marker}
-    pdf_source = {"type": "base64", "media_type": "application/pdf"}
-    pdf_source["data"] = _PDF_BASE64
-    search_result = {"type": "search_result", "source": "Almanac", "title": "Rain"}
-    search_result_texts = [{"type": "text", "text": marker}]
+    pdf_source = {
+        "type": "base64",
+        "media_type": "application/pdf",
+        "data": _PDF_BASE64,
+    }
+    search_result = {
+        "type": "search_result",
+        "source": "Almanac",
+        "title": "Rain",
+        "content": [{"type": "text", "text": marker}],
+    }
     return {
         "document": _build_block_probe({"type": "document", "source": text_source}),
-        "search_result": _build_block_probe(
-            search_result | {"content": search_result_texts}
-        ),
+        "search_result": _build_block_probe(search_result),
         "binary-files": _build_block_probe(
             {"type": "document", "title": marker, "source": pdf_source}
         ),
@@ -195,7 +200,7 @@ def _build_attachment_probes(api: str) -> ProbeGroup:
 
 
 def _build_reference_probe() -> Probe:
-    """A template that supports a reference prints the tool after the call."""
+    """Build a probe for `tool_reference`, whose tool must be printed after the call."""
     content = [{"type": "tool_reference", "tool_name": _FIRST_MARKER}]
     call_id = build_call_id(1)
     result = build_message(2, "T", tool_call_id=call_id, content=content)

@@ -201,7 +201,7 @@ class RetryHandler:
                 self._remaining_search_count -= 1
 
     async def _update_resolution(self) -> Resolution:
-        """Resolve again: a search or a probe may have ended since the last time."""
+        """Resolve the request's policy, which a search or a probe may have changed."""
         self._resolution = await self._learner.resolver.resolve_policy(
             self._request.model,
             self._resolution.key.api,
@@ -269,11 +269,12 @@ class RetryHandler:
             hash(self._request.data),
         )
         entry = self._store.get_entry(Topic.STRUCTURE, key)
-        structure: Hashable | None = entry.value if entry else None
-        if entry is None:
-            if self._can_change_body() and self._synthetic_request:
-                structure = _identify_structure(self._synthetic_request, resolution)
-            self._store.set_value(Topic.STRUCTURE, key, structure)
+        structure: Hashable | None = None
+        if entry:
+            structure = entry.value
+        elif self._can_change_body() and self._synthetic_request:
+            structure = _identify_structure(self._synthetic_request, resolution)
+        self._store.set_value(Topic.STRUCTURE, key, structure)
         return structure
 
     def _can_change_body(self) -> bool:

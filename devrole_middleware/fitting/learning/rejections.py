@@ -92,9 +92,8 @@ def _find_first_payload(
         if newline and _decode_json(first_line) is not None:
             return first_line, False
         return (prefix, False) if is_complete else None
-    if not any(
-        prefix[: len(start)] == start[: len(prefix)] for start in _STREAM_STARTS
-    ):
+    is_partial_start = any(start.startswith(prefix) for start in _STREAM_STARTS)
+    if not (is_partial_start or prefix.startswith(_STREAM_STARTS)):
         return prefix, False
 
     *lines, last_line = _LINE_END.split(prefix)

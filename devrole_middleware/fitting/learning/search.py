@@ -51,6 +51,7 @@ _MAX_REQUEST_COUNT = 38
 # The rejections that must follow those which led to a change, before it is learned.
 _CONFIRMATION_COUNT = 2
 _FIELD_REPAIRS = frozenset({"reasoning-effort", "metadata-fields"})
+_TOOL_REPAIRS = frozenset({"tool-choice", "tool-schemas"})
 _TOOL_CHANGES = ("tool-choice", *FEATURES_BY_REPAIR["tool-schemas"])
 
 
@@ -84,7 +85,7 @@ def _list_field_change_sets(fixed_fields: Set[str]) -> list[list[str]]:
         return [changes]
     changes += [name for name in METADATA_FIELDS if name not in OUTPUT_LIMIT_FIELDS]
     # A backend may reject either name of the limit.
-    return [changes, *([*changes, name] for name in OUTPUT_LIMIT_FIELDS)]
+    return [changes] + [[*changes, name] for name in OUTPUT_LIMIT_FIELDS]
 
 
 class PolicySearch:
@@ -224,11 +225,7 @@ class PolicySearch:
     async def _remove_name_changes(self, unnamed_policy: Policy) -> None:
         """Undo the changes of the model's name, if they cause the rejection."""
         structure = self._request.body
-        field_repairs = self._policy.repairs & {
-            *_FIELD_REPAIRS,
-            "tool-choice",
-            "tool-schemas",
-        }
+        field_repairs = self._policy.repairs & (_FIELD_REPAIRS | _TOOL_REPAIRS)
         policy = replace(
             self._policy,
             system_role=unnamed_policy.system_role,

@@ -158,7 +158,7 @@ class SyntheticRequest(NamedTuple):
 
 
 def build_synthetic_request(request: ParsedRequest) -> SyntheticRequest | None:
-    """Return None if `request` has no conversation that can be reproduced."""
+    """Build the structure of `request`; None if it cannot be reproduced."""
     dialect = request.dialect
     items = dialect.get_items(request.body)
     if not items or type(items[0]) is list or len(items) > MAX_OBJECT_COUNT:

@@ -50,7 +50,7 @@ def _needs_repair(function: Json, features: set[str]) -> bool:
 
 
 def _copy_function(function: Json, schema_field: str, index: int) -> Json | None:
-    """Return None if the schema of `function` is too large to send many times."""
+    """Copy the structure of `function`; None if it is too large to send many times."""
     root = function.get(schema_field)
     if sum(1 for _ in schemas.iterate_subschemas(root)) > _MAX_SUBSCHEMA_COUNT:
         return None
@@ -135,7 +135,7 @@ class _SchemaCopier:
         return _replace_scalar(value)
 
     def _replace_name(self, name: str) -> str:
-        """Keep what may also be a keyword or an index in a reference."""
+        """Return a placeholder, unless `name` may be a reference's keyword or index."""
         if name in _STRUCTURAL_KEYWORDS or (name.isdigit() and len(name) < 3):
             return name
         return self._new_names.setdefault(name, f"p{len(self._new_names)}")

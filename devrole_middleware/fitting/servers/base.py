@@ -109,7 +109,7 @@ class InferenceServer(ABC):
         is_trusted = self.is_emulation_verified and isinstance(prompt, str)
         if not self.count_path or (is_trusted and _is_plain(request, session.api)):
             return prompt
-        if is_trusted and {*find_markers(request)} <= {*find_markers(prompt)}:
+        if is_trusted and set(find_markers(request)) <= set(find_markers(prompt)):
             token_count = await self._count_request_tokens(session, request)
             return token_count if isinstance(token_count, Rejection) else prompt
         return await self._correct_prompt(session, request, prompt)

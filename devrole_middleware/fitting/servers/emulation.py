@@ -48,7 +48,8 @@ class ConverterEmulation:
         payload: Json = {"messages": messages}
         if tools:
             payload["tools"] = tools
-        if effort_level := DIALECTS[api].get_effort_level(request):
+        effort_level = DIALECTS[api].get_effort_level(request)
+        if effort_level:
             payload["reasoning_effort"] = effort_level
         return payload
 
@@ -94,7 +95,8 @@ class ConverterEmulation:
         elif item_type == "function_call_output":
             messages.append(_build_result(item["call_id"], item["output"]))
         elif item_type == "reasoning":
-            if reasoning := self.get_reasoning(item):
+            reasoning = self.get_reasoning(item)
+            if reasoning:
                 self._add_to_turn(messages, self.reasoning_field, reasoning)
         elif item["role"] == "assistant":
             self._add_to_turn(messages, "content", _convert_parts(item["content"]))

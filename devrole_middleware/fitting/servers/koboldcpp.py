@@ -25,7 +25,7 @@ class _KoboldCppEmulation(ConverterEmulation):
 
 @dataclass(frozen=True)
 class KoboldCpp(InferenceServer):
-    """Serves one template under any model name."""
+    """KoboldCpp, which serves one template under any model name."""
 
     name = "KoboldCpp"
     emulation = _KoboldCppEmulation()

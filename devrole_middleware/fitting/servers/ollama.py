@@ -8,7 +8,7 @@ from msgspec import json
 
 from ...apis import Json
 from ...policy import Policy
-from ..backend import HTTPResponse
+from ..backend import HTTPResult
 from ..probes import Rejection, RenderResult
 from .base import InferenceServer
 from .emulation import ConverterEmulation
@@ -102,21 +102,20 @@ class Ollama(InferenceServer):
     async def fetch_configuration(self, session: ProbeSession) -> InferenceServer:
         if b"num_ctx" in session.credentials.load_options:
             return replace(self, context_length=0)
-        response = await session.send_unchecked("/api/ps")
-        context_length = None
-        if isinstance(response, HTTPResponse):
-            entry = _find_model_entry(response, session.model)
-            context_length = entry.get("context_length")
+        result = await session.send_unchecked("/api/ps")
+        context_length = _find_model_entry(result, session.model).get("context_length")
         if not isinstance(context_length, int):
             context_length = 0
         return replace(self, context_length=context_length)
 
 
-def _find_model_entry(response: HTTPResponse, model: str) -> Json:
+def _find_model_entry(result: HTTPResult, model: str) -> Json:
     """Return the entry for `model` in a list of models, or an empty dictionary."""
     names = (model.lower(), f"{model.lower()}:latest")
-    entries = get_field(response, "models")
-    for entry in entries if isinstance(entries, list) else ():
+    entries = get_field(result, "models")
+    if not isinstance(entries, list):
+        return {}
+    for entry in entries:
         if isinstance(entry, dict) and str(entry.get("name")).lower() in names:
             return entry
     return {}

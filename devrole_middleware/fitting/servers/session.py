@@ -147,9 +147,10 @@ def parse_error_message(response: HTTPResponse) -> str:
     """Extract the message from an error body in any server's format."""
     try:
         value = json.decode(response.body)
-        while isinstance(value, dict) and (
-            nested := value.get("error") or value.get("message") or value.get("detail")
-        ):
+        while isinstance(value, dict):
+            nested = value.get("error") or value.get("message") or value.get("detail")
+            if not nested:
+                break
             value = nested
         message = str(value)
     except RecursionError:

@@ -40,8 +40,8 @@ class _VllmEmulation(ConverterEmulation):
         # The chat route renames this field, but `/tokenize` does not.
         messages = [dict(message) for message in request["messages"]]
         for message in messages:
-            if reasoning := message.get("reasoning_content"):
-                message.setdefault("reasoning", reasoning)
+            if message.get("reasoning_content"):
+                message.setdefault("reasoning", message["reasoning_content"])
         return request | {"messages": messages}
 
     def append_item(self, messages: list[Json], item: Json) -> None:
@@ -195,7 +195,7 @@ class Vllm(InferenceServer):
 
 @dataclass(frozen=True)
 class Sglang(Vllm):
-    """Serves one template under any model name, and has no `/render` routes."""
+    """SGLang, which has one template for any model name, and no `/render` routes."""
 
     name = "SGLang"
     emulation = _SglangEmulation()

@@ -29,7 +29,7 @@ class HubModel(NamedTuple):
 
     @classmethod
     def parse_id(cls, source: str) -> Self | None:
-        """Return None if `source` is not a Hugging Face id."""
+        """Parse the Hugging Face id `source`; None if it is not one."""
         match = _HUB_ID_PATTERN.fullmatch(source)
         return cls(source, **match.groupdict()) if match else None
 
@@ -70,22 +70,20 @@ class HubModel(NamedTuple):
             cached_repos = scan_cache_dir().repos
         except errors.CacheNotFound:
             return None
-        suffix = (
-            f"{self.quantization}.gguf" if self.quantization != "latest" else ".gguf"
-        )
-        paths = [
-            file.file_path
-            for repo in cached_repos
-            if repo.repo_id.lower() == self.repo.lower()
-            for revision in repo.revisions
-            if (self.revision or "main") in (revision.commit_hash, *revision.refs)
-            for file in revision.files
-            # Only the first shard of a split file has the metadata.
-            if re.sub(r"-00001-of-\d+", "", file.file_name.lower()).endswith(
-                suffix.lower()
-            )
-            and "mmproj" not in file.file_name.lower()
-        ]
+        suffix = f"{self.quantization}.gguf".lower()
+        if self.quantization == "latest":
+            suffix = ".gguf"
+        paths = []
+        for repo in cached_repos:
+            if repo.repo_id.lower() != self.repo.lower():
+                continue
+            for revision in repo.revisions:
+                if (self.revision or "main") in (revision.commit_hash, *revision.refs):
+                    paths += [
+                        file.file_path
+                        for file in revision.files
+                        if _is_model_gguf(file.file_name.lower(), suffix)
+                    ]
         return min(paths, default=None)
 
     def fetch_gguf_template(self) -> str | None:
@@ -120,3 +118,9 @@ class HubModel(NamedTuple):
             raise ConfigError(f"{prefix} rejected it: {error}") from error
         except Exception as error:  # the errors of its HTTP library vary by version
             raise ConfigError(f"{prefix} cannot be reached: {error!r}") from error
+
+
+def _is_model_gguf(file_name: str, suffix: str) -> bool:
+    # Only the first shard of a split file has the metadata.
+    unsplit_name = re.sub(r"-00001-of-\d+", "", file_name)
+    return unsplit_name.endswith(suffix) and "mmproj" not in file_name

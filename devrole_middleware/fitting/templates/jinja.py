@@ -106,7 +106,8 @@ class TemplateRenderer:
         """Render the chat `request`, or reject it if any kind of server would."""
         messages = request["messages"]
         tools = request.get("tools", ())
-        if effort := request.get("reasoning_effort"):  # passed as vLLM passes it
+        effort = request.get("reasoning_effort")
+        if effort:  # passed as vLLM passes it
             return self._render_messages(
                 messages,
                 tools=list(tools) or None,
@@ -141,7 +142,8 @@ class TemplateRenderer:
         elif not self._supports_blocks:
             content = "\n".join(block["text"] for block in content if "text" in block)
         message = message | {"content": content}
-        if calls := message.get("tool_calls"):
+        calls = message.get("tool_calls")
+        if calls:
             message["tool_calls"] = [
                 call | {"function": _decode_arguments(call["function"])}
                 for call in calls

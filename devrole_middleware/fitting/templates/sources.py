@@ -56,7 +56,8 @@ def load_templates(source: str | PathLike[str]) -> Sources | None:
             if sources is None and not is_gguf(path):
                 raise ConfigError(f"{str(source)!r} contains no chat template")
             return sources
-        if isinstance(source, str) and (model := HubModel.parse_id(source)):
+        model = HubModel.parse_id(source) if isinstance(source, str) else None
+        if model:
             return _load_hub_model(model)
     except OSError as error:
         raise ConfigError(
@@ -72,9 +73,11 @@ def _load_model_files(find_file: Callable[[str], Path | None]) -> Sources | None
     """Load a model's templates. `find_file` returns the path of a file, if any."""
     for name in _TEMPLATE_FILE_NAMES:
         path = find_file(name)
-        if path and (sources := _load_file(path)):
+        sources = _load_file(path) if path else None
+        if sources:
             tool_path = find_file(_TOOL_TEMPLATE_FILE_NAME)
-            if tool_path and (tool_sources := _load_file(tool_path)):
+            tool_sources = _load_file(tool_path) if tool_path else None
+            if tool_sources:
                 return Sources(sources.default, tool_sources.default)
             return sources
     return None
@@ -84,10 +87,10 @@ def _load_directory(directory: Path) -> Sources | None:
     def find_file(name: str) -> Path | None:
         return directory / name if (directory / name).exists() else None
 
-    if sources := _load_model_files(find_file):
-        return sources
-    gguf_paths = sorted(directory.glob("*.gguf"))
-    return next(filter(None, map(_load_file, gguf_paths)), None)
+    sources = _load_model_files(find_file)
+    for path in sorted(directory.glob("*.gguf")):
+        sources = sources or _load_file(path)
+    return sources
 
 
 def _load_hub_model(model: HubModel) -> Sources | None:
@@ -98,12 +101,16 @@ def _load_hub_model(model: HubModel) -> Sources | None:
         paths.append(model.download_file(name, is_optional=is_optional))
         return paths[-1]
 
-    if not model.quantization:
-        if (sources := _load_model_files(find_file)) or any(paths):
+    if model.quantization:
+        gguf_path = model.find_cached_gguf()
+        if gguf_path:
+            return _load_file(gguf_path)
+    else:
+        sources = _load_model_files(find_file)
+        if any(paths):
             return sources
-    elif path := model.find_cached_gguf():
-        return _load_file(path)
-    if template := model.fetch_gguf_template():
+    template = model.fetch_gguf_template()
+    if template:
         return Sources(template)
     # A mirror answers the same for a misspelt name.
     raise ConfigError(
@@ -122,7 +129,7 @@ def _load_file(path: Path) -> Sources | None:
         if not templates:
             return None
     if "default" not in templates and len(templates) > 1:
-        names = ", ".join(map(repr, templates))
+        names = ", ".join(repr(name) for name in templates)
         raise ConfigError(f"{path} has templates named {names}, but none is 'default'")
     default = templates.get("default") or next(iter(templates.values()))
     return Sources(default, templates.get("tool_use"))
@@ -147,5 +154,5 @@ def _read_text_templates(path: Path) -> dict[str, str]:
     if not template:
         return {}
     if isinstance(template, list):
-        return {each.name: each.template for each in template}
+        return {entry.name: entry.template for entry in template}
     return {"default": template} if isinstance(template, str) else template
