@@ -400,8 +400,11 @@ class RetryHandler:
         return times
 
     def _is_over_request_limit(self) -> bool:
-        times = self._get_fruitless_request_times()
-        return len(times) == times.maxlen and self._store.clock() < times[0] + 60
+        times = self._store.get_value(Topic.SEARCH_COST, self._credential_key)
+        if times is None or len(times) < _MAX_FRUITLESS_REQUESTS_PER_MINUTE:
+            return False
+        oldest_time: float = times[0]
+        return self._store.clock() < oldest_time + 60
 
     async def _generate_completion(self, body: Json) -> Completion | Rejection:
         """Send the synthetic `body` to the endpoint of the rejected request."""
