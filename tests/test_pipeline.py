@@ -22,7 +22,9 @@ from .support.fake_inference_server import FakeInferenceServer
 def process_request(request):
     """Return a function that sends a body through a new pipeline to `server`."""
 
-    def process(body, server=None, *, api="chat", headers=(), policy=None, **options):
+    def process_request(
+        body, server=None, *, api="chat", headers=(), policy=None, **options
+    ):
         pipeline = Pipeline(load_settings(options))
         is_sync = request.param == "sync"
         backend = None
@@ -39,7 +41,7 @@ def process_request(request):
         )
         return run_blocking(coroutine) if is_sync else asyncio.run(coroutine)
 
-    return process
+    return process_request
 
 
 def list_roles(body):

@@ -106,13 +106,13 @@ def test_image_is_moved_where_only_results_reject_it():
 
 
 def test_calls_that_need_reasoning_are_not_a_limitation():
-    def lacks_reasoning(text):
+    def is_reasoning_missing(text):
         messages = json.loads(text)["messages"]
         return any(
             m.get("tool_calls") and not m.get("reasoning_content") for m in messages
         )
 
-    result = ScriptedBackend(lacks_reasoning).find_policy()
+    result = ScriptedBackend(is_reasoning_missing).find_policy()
     assert (result.policy.repairs, result.limitations) == ({"missing-reasoning"}, set())
 
 

@@ -30,13 +30,13 @@ def fetch_urls(request):
             raise ProbeError(repr(result))
         return result.body
 
-    def fetch(urls, send):
+    def fetch_urls(urls, send):
         sender, run = BlockingSender(send), run_blocking
         if request.param == "async":
             sender, run = AsyncSender(make_awaitable(send)), asyncio.run
         return run(sender.gather([fetch_url(sender, url) for url in urls]))
 
-    return fetch
+    return fetch_urls
 
 
 def test_gather_returns_results_in_order(fetch_urls):

@@ -26,10 +26,10 @@ from ..support.processes import (
 )
 from ..support.templates import (
     TEMPLATE_PATHS,
+    is_every_marker_rendered,
     list_supported_sequences,
     load_renderer,
     render_sequence,
-    renders_every_marker,
     run_zero_model,
 )
 
@@ -108,10 +108,14 @@ def test_option_fixes_template_error(rejections, error):
     cases = [case[:2] for case in rejections if case[2].startswith(error)]
     assert cases
     for path, role_sequence in cases:
-        assert renders_every_marker(path, role_sequence, parse_policy(error)), path.stem
+        assert is_every_marker_rendered(path, role_sequence, parse_policy(error)), (
+            path.stem
+        )
         if path.stem.startswith(("gemma3", "cohere")):
-            assert renders_every_marker(path, role_sequence, Policy(alternate=True))
-    is_fixed_by_default = all(renders_every_marker(*case, "hoist") for case in cases)
+            assert is_every_marker_rendered(path, role_sequence, Policy(alternate=True))
+    is_fixed_by_default = all(
+        is_every_marker_rendered(*case, "hoist") for case in cases
+    )
     assert is_fixed_by_default == (not FLAGS_BY_ERROR[error])
 
 

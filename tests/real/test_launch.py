@@ -106,7 +106,7 @@ READY_TEXTS = {
 }
 
 
-def offers_hosted_tool(body):
+def has_hosted_tool(body):
     """Return whether the request `body` offers a tool that the backend must run."""
     tool_types = {tool.get("type", "function") for tool in body.get("tools", [])}
     # Claude Code names WebSearch as a deferred tool, and then sends a second request.
@@ -133,7 +133,7 @@ def test_agent_runs_from_empty_home(agent_name, user, server):
     assert server.errors == []
     assert_in_order(server.prompts[-1], "First task.", "first-OUTPUT", "first-output")
     assert server.prompts[1].startswith(server.prompts[0])
-    assert not any(offers_hosted_tool(exchange.body) for exchange in server.exchanges)
+    assert not any(has_hosted_tool(exchange.body) for exchange in server.exchanges)
     summary = result.stderr.splitlines()[-1]
     # Claude Code first counts the tokens of its deferred tools.
     request_count = len(server.exchanges) + (agent_name == "claude")
@@ -221,7 +221,7 @@ def test_web_search_flag_keeps_hosted_tool(agent_name, user, server):
         build_launch_command(agent_name, server.url, arguments, flags=["--web-search"])
     )
 
-    assert offers_hosted_tool(server.exchanges[-1].body)
+    assert has_hosted_tool(server.exchanges[-1].body)
 
 
 @pytest.mark.parametrize("user_flags", [["--search"], ["-c", "web_search=live"]])
@@ -231,7 +231,7 @@ def test_codex_flag_keeps_hosted_tool(user_flags, user, server):
 
     user.run_command(build_launch_command("codex", server.url, arguments))
 
-    assert offers_hosted_tool(server.exchanges[-1].body)
+    assert has_hosted_tool(server.exchanges[-1].body)
 
 
 def test_claude_keeps_user_deny_rules(user, server):
@@ -246,7 +246,7 @@ def test_claude_keeps_user_deny_rules(user, server):
     body = server.exchanges[-1].body
     tool_names = {tool["name"] for tool in body["tools"]}
     assert tool_names & {"Read", "ScheduleWakeup", "Write", "Edit"} == {"Read"}
-    assert not offers_hosted_tool(body)
+    assert not has_hosted_tool(body)
 
 
 class Terminal:

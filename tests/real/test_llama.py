@@ -147,7 +147,7 @@ def test_server_death_during_stream_is_a_client_error():
         stream_endless_request(proxy) as response,
     ):
         for _ in response.iter_lines():
-            llama.kill()
+            llama.kill_process_tree()
 
 
 @pytest.fixture(scope="module")

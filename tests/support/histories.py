@@ -177,27 +177,27 @@ class HistoryGenerator:
     def _add_exchange(self):
         call_count = self._random.choice([0, 1, 1, 2, 3])
         fields = {}
-        if self._draw(0.3, is_defect=False):
+        if self._draw_boolean(0.3, is_defect=False):
             fields["reasoning_content"] = self._create_marker("R")
-        has_text = not call_count or self._draw(0.4, is_defect=False)
+        has_text = not call_count or self._draw_boolean(0.4, is_defect=False)
         text = self._create_marker("A") if has_text else ""
         # Without distinct ids, only the order says which call a result answers.
-        is_ambiguous = self._draw(0.2)
+        is_ambiguous = self._draw_boolean(0.2)
         shared_id = self._random.choice([None, "call_0"])
         calls = []
         replies = []
-        late_results = self._unanswered_calls[-1:] if self._draw(0.3) else []
+        late_results = self._unanswered_calls[-1:] if self._draw_boolean(0.3) else []
         del self._unanswered_calls[len(self._unanswered_calls) - len(late_results) :]
         for _ in range(call_count):
             marker = self._create_marker("C")
             number = marker[2:-1]
             call_id = shared_id if is_ambiguous else self._create_call_id(number)
             calls.append(build_call(call_id, self._create_arguments(marker)))
-            if not is_ambiguous and self._draw(0.2):
+            if not is_ambiguous and self._draw_boolean(0.2):
                 self._unanswered_calls.append(build_result(call_id, f"<L{number}>"))
                 continue
             replies.append(self._create_result(call_id, f"<T{number}a>"))
-            if not is_ambiguous and self._draw(0.1):
+            if not is_ambiguous and self._draw_boolean(0.1):
                 replies.append(self._create_result(call_id, f"<T{number}b>"))
         if calls:
             self.messages.append(build_calls(*calls, content=text, **fields))
@@ -206,17 +206,17 @@ class HistoryGenerator:
 
         if not is_ambiguous:
             replies += late_results
-            if self._draw(0.1):
+            if self._draw_boolean(0.1):
                 replies.append(build_result("lost00000", self._create_marker("O")))
-        if not replies or self._draw(0.3, is_defect=False):
+        if not replies or self._draw_boolean(0.3, is_defect=False):
             replies.append(build_message("user", self._create_marker("U")))
-        if self._draw(0.3, is_defect=False):
+        if self._draw_boolean(0.3, is_defect=False):
             replies.append(build_message("system", self._create_marker("S")))
-        if not is_ambiguous and self._draw(0.4):
+        if not is_ambiguous and self._draw_boolean(0.4):
             self._random.shuffle(replies)
         self.messages += replies
 
-    def _draw(self, probability, *, is_defect=True):
+    def _draw_boolean(self, probability, *, is_defect=True):
         return self._random.random() < probability and (
             self.has_defects or not is_defect
         )
@@ -226,18 +226,18 @@ class HistoryGenerator:
         return f"<{code}{self._marker_count}>"
 
     def _create_call_id(self, number):
-        return f"call_{number:x>24}" if self._draw(0.5) else f"call{number:0>5}"
+        return f"call_{number:x>24}" if self._draw_boolean(0.5) else f"call{number:0>5}"
 
     def _create_arguments(self, marker):
         arguments = json.dumps({"key": marker})
-        if not self._draw(0.3):
+        if not self._draw_boolean(0.3):
             return arguments
         return self._random.choice(
             [arguments[:-2], json.dumps(arguments), f'["{marker}"]']
         )
 
     def _create_result(self, call_id, marker):
-        if not self._draw(0.3):
+        if not self._draw_boolean(0.3):
             return build_result(call_id, marker)
         blocks = [{"type": "text", "text": marker}]
-        return build_result(call_id, blocks + [IMAGE] * self._draw(0.5))
+        return build_result(call_id, blocks + [IMAGE] * self._draw_boolean(0.5))

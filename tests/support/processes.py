@@ -79,7 +79,7 @@ class Server:
         """Return the server process and all of its descendants."""
         return [self.process, *self.process.children(recursive=True)]
 
-    def kill(self):
+    def kill_process_tree(self):
         """Send SIGKILL to the process tree, and reap the server process."""
         with suppress(psutil.NoSuchProcess):
             for process in self.get_process_tree():
@@ -176,7 +176,7 @@ def run_process(command, port=None, env=None, *, health_path=None, timeout_secon
             )
             yield server
         finally:
-            server.kill()
+            server.kill_process_tree()
 
 
 def _is_ready(server, health_path):

@@ -75,7 +75,7 @@ def render_sequence(path, role_sequence, policy):
     return load_renderer(path).render_conversation(messages, tools)
 
 
-def renders_every_marker(path, role_sequence, policy):
+def is_every_marker_rendered(path, role_sequence, policy):
     prompt = render_sequence(path, role_sequence, policy)
     expected = sorted(find_markers(build_request(role_sequence)))
     return isinstance(prompt, str) and sorted(find_markers(prompt)) == expected
@@ -84,7 +84,7 @@ def renders_every_marker(path, role_sequence, policy):
 @cache
 def list_supported_sequences(path):
     """List the role sequences, less those with calls if the template renders none."""
-    if renders_every_marker(path, "UCTAU", "off"):
+    if is_every_marker_rendered(path, "UCTAU", "off"):
         return ROLE_SEQUENCES
     return [each for each in ROLE_SEQUENCES if set(each).isdisjoint("CPO")]
 

@@ -68,7 +68,7 @@ class ChatClient:
         await self.post_chat(messages, headers, query, **fields)
         return self.backend.bodies[0]
 
-    async def keeps_system_prompt(self, headers=None, query=""):
+    async def is_system_prompt_kept(self, headers=None, query=""):
         body = await self.get_first_attempt([SYSTEM, USER], headers, query)
         return body["messages"] == [SYSTEM, USER]
 
@@ -127,7 +127,7 @@ async def test_blank_system_message_is_repaired_as_such(create_client):
         await client.post_chat([{"role": "system", "content": ""}, USER])
     ).is_success
     assert client.backend.bodies[-1]["messages"] == [USER]
-    assert await client.keeps_system_prompt()
+    assert await client.is_system_prompt_kept()
 
 
 @pytest.mark.parametrize(
@@ -188,7 +188,7 @@ async def test_system_role_is_kept_if_a_plain_request_is_accepted(create_client)
         )
     )
     await client.post_chat([SYSTEM, USER, ASSISTANT, USER])
-    assert await client.keeps_system_prompt()
+    assert await client.is_system_prompt_kept()
 
 
 async def test_level_that_fails_only_with_tools_is_not_lowered(create_client):
@@ -245,7 +245,7 @@ async def test_errors_that_stop_recurring_teach_nothing(create_client, failure_c
 
     client = await create_client(fail_some_system_prompts)
     await client.post_chat([SYSTEM, USER])
-    assert await client.keeps_system_prompt()
+    assert await client.is_system_prompt_kept()
 
 
 @pytest.mark.parametrize("was_accepted", [False, True])
@@ -277,18 +277,18 @@ async def test_rule_for_one_scope_does_not_affect_another(create_client, header)
             headers[header] == "A" and reject_system_role(body, headers)
         )
     )
-    assert await client.keeps_system_prompt({header: "B"})
+    assert await client.is_system_prompt_kept({header: "B"})
     assert (await client.post_chat([SYSTEM, USER], {header: "A"})).is_success
-    assert await client.keeps_system_prompt({header: "B"})
-    assert not await client.keeps_system_prompt({header: "A"})
+    assert await client.is_system_prompt_kept({header: "B"})
+    assert not await client.is_system_prompt_kept({header: "A"})
 
 
 async def test_only_credentials_and_routes_define_a_scope(create_client):
     client = await create_client(reject_system_role)
     await client.post_chat([SYSTEM, USER], {"cookie": "a=1"}, "?key=A&time=1")
     other_headers = {"cookie": "a=2", "cf-ray": "2", "x-portkey-trace-id": "2"}
-    assert not await client.keeps_system_prompt(other_headers, "?key=A&time=2")
-    assert await client.keeps_system_prompt(other_headers, "?key=B&time=2")
+    assert not await client.is_system_prompt_kept(other_headers, "?key=A&time=2")
+    assert await client.is_system_prompt_kept(other_headers, "?key=B&time=2")
 
 
 @pytest.mark.parametrize("model", NAMED_MODELS)

@@ -219,7 +219,7 @@ async def test_waiter_searches_if_the_shared_policy_does_not_suffice():
     assert all(response.is_success for response in responses)
 
 
-async def test_concurrent_searches_for_many_models_stay_below_the_request_limit():
+async def test_concurrent_searches_for_many_models_do_not_reach_the_request_limit():
     models = [f"alias-{index}" for index in range(20)]
     responses = await send_concurrently(OpaqueBackend("gemma3"), ["UU"], models)
     assert {response.status_code for response in responses} == {200}

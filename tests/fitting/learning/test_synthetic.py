@@ -104,7 +104,7 @@ def test_no_name_or_other_field_of_any_object_is_copied(api):
     assert len(find_markers(synthetic_request)) >= 7
 
 
-def test_different_speakers_stay_different():
+def test_distinct_speakers_get_distinct_names():
     messages = [USER | {"name": name} for name in ("Ann", "Bo", "Ann")]
     names = [message["name"] for message in build_synthetic_messages(*messages)]
     assert names == ["speaker0", "speaker1", "speaker0"]

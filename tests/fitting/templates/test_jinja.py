@@ -11,8 +11,8 @@ from devrole_middleware.fitting.templates.sources import Sources
 from ...support.processes import QWEN, TEMPLATES
 from ...support.templates import (
     TEMPLATE_PATHS,
+    is_every_marker_rendered,
     list_supported_sequences,
-    renders_every_marker,
 )
 
 # The others are earlier revisions of these.
@@ -27,7 +27,9 @@ def build_template(condition="true"):
 
 def list_failing_sequences(path, policy):
     sequences = list_supported_sequences(path)
-    return [each for each in sequences if not renders_every_marker(path, each, policy)]
+    return [
+        each for each in sequences if not is_every_marker_rendered(path, each, policy)
+    ]
 
 
 @pytest.mark.parametrize("path", LATEST_PATHS, ids=lambda path: path.stem)
@@ -68,7 +70,7 @@ def test_effort_levels_are_those_that_the_template_accepts():
 
 def test_orphan_between_turns_is_repaired_on_mistral_nemo():
     path = TEMPLATES / "mistral_nemo.jinja"
-    assert renders_every_marker(path, "SUAOU", Policy.from_template(path))
+    assert is_every_marker_rendered(path, "SUAOU", Policy.from_template(path))
 
 
 @pytest.mark.parametrize(
