@@ -183,25 +183,12 @@ class Rejection(NamedTuple):
 type RenderResult = str | Rejection
 
 
-def build_probe_request(
-    probe: Probe | str, api: str = "chat", policy: Policy | None = None
-) -> Json:
-    """Build the body, less `model`, that sends `probe` to `api` under `policy`.
-
-    Args:
-        probe: A probe, or its role sequence.
-        policy: None leaves the conversation unchanged.
-    """
+def build_probe_request(probe: Probe | str, api: str = "chat") -> Json:
+    """Build the body, less `model`, for `probe` or its role sequence on `api`."""
     if isinstance(probe, str):
         probe = build_probe(probe)
     request = DIALECTS[api].from_chat(probe.messages, list(probe.tools), 1)
-    request |= probe.request_fields or {}
-    if policy is None:
-        return request
-    rewritten_request: Json = json.decode(
-        rewrite_body(json.encode(request), api, policy)
-    )
-    return rewritten_request
+    return request | (probe.request_fields or {})
 
 
 def rewrite_body(body: bytes, api: str, policy: Policy) -> bytes:

@@ -2,7 +2,7 @@ from copy import replace
 
 import pytest
 
-from devrole_middleware import Policy
+from devrole_middleware import Policy, rewrite
 from devrole_middleware.apis import DIALECTS
 from devrole_middleware.fitting.model_families import (
     MODEL_FAMILIES,
@@ -65,7 +65,8 @@ NAMES_BY_FAMILY = {
 @pytest.mark.parametrize("api", APIS)
 @pytest.mark.parametrize("family", MODEL_FAMILIES, ids=lambda family: family.name)
 def test_valid_tool_loop_gets_no_blank_user_turn_and_no_assistant_run(family, api):
-    request = build_probe_request("SUXTXTPTTAUXT", api, family.requirements)
+    request = build_probe_request("SUXTXTPTTAUXT", api)
+    request = rewrite(request, api=api, policy=family.requirements)
     messages, _ = DIALECTS[api].to_chat(request)
     roles = " ".join(message["role"] for message in messages)
     if api != "responses":  # there, a text and its call are always separate items

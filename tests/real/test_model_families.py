@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from devrole_middleware import Policy
+from devrole_middleware import Policy, rewrite
 from devrole_middleware.fitting.model_families import MODEL_FAMILIES
 from devrole_middleware.fitting.probes import (
     ARGUMENT_VALUE,
@@ -45,7 +45,7 @@ PATTERNS_BY_FAMILY = {
 
 
 def find_error(path, role_sequence, policy):
-    request = build_probe_request(role_sequence, "chat", policy)
+    request = rewrite(build_probe_request(role_sequence), "chat", policy)
     renderer = load_renderer(path)
     prompt = renderer.render_conversation(request["messages"], request.get("tools", ()))
     if 0 < prompt.count(ARGUMENT_VALUE) < str(request).count(ARGUMENT_VALUE):

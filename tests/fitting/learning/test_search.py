@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from devrole_middleware import Policy
+from devrole_middleware import Policy, rewrite
 from devrole_middleware.apis import DIALECTS
 from devrole_middleware.fitting.backend import ProbeError
 from devrole_middleware.fitting.blocking import run_blocking
@@ -115,7 +115,7 @@ def test_spent_budget_leaves_a_policy_that_renders_the_request():
     backend = OpaqueBackend("mistral_nemo")
     role_sequence = "KAUUEUOUXTUPTTAAUCT"
     policy = run_search(backend, role_sequence)
-    request = build_probe_request(role_sequence, "chat", policy)
+    request = rewrite(build_probe_request(role_sequence), "chat", policy)
     backend.handle_request("/v1/chat/completions", json.dumps(request))
     assert "mark0k2" in backend.prompts[-1]
     assert "mark18t1" in backend.prompts[-1]
