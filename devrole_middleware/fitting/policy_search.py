@@ -26,7 +26,6 @@ from ..policy import (
     METADATA_FIELDS,
     OUTPUT_LIMIT_FIELDS,
     REPAIR_NAMES,
-    Placement,
     Policy,
 )
 from ..repairs import LOSSY_FEATURES, LOSSY_REPAIR_NAMES
@@ -112,41 +111,18 @@ async def search_policy(
         errors = await runner.find_sequence_errors(["UCT", "UCTAU"], policy)
     runner.supports_tools = not errors
 
-    # A lossy repair is the last resort.
-    lossless_changes = [name for name in changes if name not in LOSSY_REPAIR_NAMES]
-    lossy_changes = [name for name in changes if name in LOSSY_REPAIR_NAMES]
-    for names in (lossless_changes, lossy_changes):
-        turn_probes = _get_repair_probes(runner, names, has_system=False)
-        policy = await _select_changes(runner, turn_probes, policy)
-    policy = await _select_tool_changes(runner, changes, policy)
-    policy = await _select_effort_levels(runner, policy)
-    limitations = _list_limitations(runner, policy)
-
+    policy = await _select_repairs(runner, changes, policy)
     # A server that always needs repairs renames `developer` itself, or drops it.
     if base_policy.repairs or policy.alternate:
         supports_developer_role = False
     elif supports_developer_role is None:
         supports_developer_role = await _detect_developer_role(runner)
-    opening_probes = _get_repair_probes(runner, changes, has_system=True)
-    for candidate in _generate_candidate_policies(
-        policy,
-        base_policy.placement,
+    return await _select_placement(
+        runner,
+        changes,
+        replace(policy, placement=base_policy.placement),
         supports_developer_role=supports_developer_role,
-    ):
-        for role_sequences in _SCREENING_GROUPS:
-            errors = await runner.find_sequence_errors(role_sequences, candidate)
-            if errors:
-                break
-        else:
-            repaired = await _select_changes(runner, opening_probes, candidate)
-            errors = await _find_placement_errors(runner, repaired)
-            if not errors:
-                return ProbeResult(repaired, "", limitations)
-
-    role_sequence, error = next(iter(errors.items()))
-    placement = base_policy.placement
-    error = f"given {describe_roles(role_sequence)} under {placement!r}, it {error}"
-    return ProbeResult(replace(policy, placement=placement), error, limitations)
+    )
 
 
 def list_changes(*, allow_lossy: bool, fixed_fields: Set[str]) -> list[str]:
@@ -206,6 +182,53 @@ def apply_changes(policy: Policy, changes: Iterable[str]) -> Policy:
         metadata_fields=metadata_fields,
         effort_levels=set() if "reasoning-effort" in changes else policy.effort_levels,
     )
+
+
+async def _select_repairs(
+    runner: ProbeRunner, changes: list[str], policy: Policy
+) -> Policy:
+    """Return `policy` with the `changes` that probes with no instructions need."""
+    # A lossy repair is the last resort.
+    lossless_changes = [name for name in changes if name not in LOSSY_REPAIR_NAMES]
+    lossy_changes = [name for name in changes if name in LOSSY_REPAIR_NAMES]
+    for names in (lossless_changes, lossy_changes):
+        turn_probes = _get_repair_probes(runner, names, has_system=False)
+        policy = await _select_changes(runner, turn_probes, policy)
+    policy = await _select_tool_changes(runner, changes, policy)
+    return await _select_effort_levels(runner, policy)
+
+
+async def _select_placement(
+    runner: ProbeRunner,
+    changes: list[str],
+    policy: Policy,
+    *,
+    supports_developer_role: bool,
+) -> ProbeResult:
+    """Find the least invasive placement that fits, up to that of `policy`."""
+    limitations = set()
+    if not runner.supports_tools:
+        limitations.add(Limitation.TOOL_RESULTS)
+    if "unsupported-images" in policy.repairs:
+        limitations.add(Limitation.IMAGES)
+    opening_probes = _get_repair_probes(runner, changes, has_system=True)
+    for candidate in _generate_candidate_policies(
+        policy, supports_developer_role=supports_developer_role
+    ):
+        for role_sequences in _SCREENING_GROUPS:
+            errors = await runner.find_sequence_errors(role_sequences, candidate)
+            if errors:
+                break
+        else:
+            repaired = await _select_changes(runner, opening_probes, candidate)
+            errors = await _find_placement_errors(runner, repaired)
+            if not errors:
+                return ProbeResult(repaired, "", frozenset(limitations))
+
+    role_sequence, error = next(iter(errors.items()))
+    roles = describe_roles(role_sequence)
+    error = f"given {roles} under {policy.placement!r}, it {error}"
+    return ProbeResult(policy, error, frozenset(limitations))
 
 
 def _get_repair_probes(
@@ -318,15 +341,6 @@ async def _select_effort_levels(runner: ProbeRunner, policy: Policy) -> Policy:
     return replace(apply_changes(policy, ["reasoning-effort"]), effort_levels=levels)
 
 
-def _list_limitations(runner: ProbeRunner, policy: Policy) -> frozenset[Limitation]:
-    limitations = set()
-    if not runner.supports_tools:
-        limitations.add(Limitation.TOOL_RESULTS)
-    if "unsupported-images" in policy.repairs:
-        limitations.add(Limitation.IMAGES)
-    return frozenset(limitations)
-
-
 async def _find_placement_errors(runner: ProbeRunner, policy: Policy) -> dict[str, str]:
     """Return the errors of the sequences that pass with no instructions in them."""
     errors = await runner.find_sequence_errors(_OTHER_SEQUENCES, policy)
@@ -338,23 +352,20 @@ async def _find_placement_errors(runner: ProbeRunner, policy: Policy) -> dict[st
 
 
 def _generate_candidate_policies(
-    policy: Policy,
-    preferred_placement: Placement,
-    *,
-    supports_developer_role: bool,
+    policy: Policy, *, supports_developer_role: bool
 ) -> Iterator[Policy]:
-    """Yield `policy` with each placement, from the least invasive to the most."""
-    if preferred_placement in ("off", "keep"):
-        yield replace(policy, placement=preferred_placement)
+    """Yield `policy` with each placement up to its own, the least invasive first."""
+    if policy.placement in ("off", "keep"):
+        yield policy
         return
     if supports_developer_role:
         yield replace(policy, placement="keep" if policy.repairs else "off")
     yield replace(policy, placement="rename")
-    if preferred_placement in ("hoist", "hoist-only", "hoist-all"):
+    if policy.placement in ("hoist", "hoist-only", "hoist-all"):
         yield replace(policy, placement="hoist-only")
-    if preferred_placement in ("hoist", "inline", "hoist-all"):
-        yield replace(policy, placement=preferred_placement)
-        yield replace(policy, placement=preferred_placement, system_role=False)
+    if policy.placement in ("hoist", "inline", "hoist-all"):
+        yield policy
+        yield replace(policy, system_role=False)
 
 
 async def _detect_developer_role(runner: ProbeRunner) -> bool:
