@@ -190,8 +190,9 @@ class RetryHandler:
                 return None
             # One search runs at a time for each credential. Concurrent ones would
             # reach the request limit before any had a result.
-            search = partial(self._run_search_if_due, resolution)
-            task = self._store.searches.start_task(sender, self._credential_key, search)
+            task = self._store.searches.start_task(
+                sender, self._credential_key, self._run_search_if_due
+            )
             try:
                 client_key = await self._wait_for_search(task, start_time)
             except TimeoutError:
@@ -309,37 +310,28 @@ class RetryHandler:
             with suppress(TimeoutError):
                 return await self._sender.wait_for_task(task, remaining_seconds)
 
-    async def _run_search_if_due(self, resolution: Resolution) -> Hashable:
+    async def _run_search_if_due(self) -> Hashable:
         """Search, unless another search has since stored a policy or a backoff.
 
         Returns:
             The client's key, which shows other requests whose search they awaited.
         """
-        store = self._store
+        learned_key = self._resolution.learning_key, self._credentials.scope
+        learned_resolution = self._store.get_value(Topic.LEARNED, learned_key)
+        is_current = learned_resolution in (None, self._resolution)
+        if is_current and await self._sender.run_computation(self._is_search_due):
+            self._remaining_search_count = 0
+            await self._run_search()
+        return self._client_key
+
+    async def _run_search(self) -> None:
+        """Search, and store the learned policy or start a backoff."""
+        store, resolution = self._store, self._resolution
         synthetic_request = await self._sender.run_computation(
             lambda: self._synthetic_request
         )
         assert synthetic_request
         structure = _identify_structure(synthetic_request, resolution)
-        learned_key = resolution.learning_key, self._credentials.scope
-        learned_resolution = store.get_value(Topic.LEARNED, learned_key) or resolution
-        if (
-            learned_resolution is resolution
-            and not store.get_value(Topic.SEARCH_FAILURE, self._client_key)
-            and not store.get_value(Topic.SEARCH_FAILURE, (self._client_key, structure))
-        ):
-            self._remaining_search_count = 0
-            await self._run_search(synthetic_request, structure, resolution)
-        return self._client_key
-
-    async def _run_search(
-        self,
-        synthetic_request: SyntheticRequest,
-        structure: Hashable,
-        resolution: Resolution,
-    ) -> None:
-        """Search, and store the learned policy or start a backoff."""
-        store = self._store
         structure_key = self._client_key, structure
         was_accepted = store.get_value(Topic.ACCEPTED, structure)
         search = PolicySearch(
