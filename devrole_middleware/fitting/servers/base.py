@@ -40,6 +40,7 @@ class InferenceServer(ABC):
         base_policy: What the server needs, whatever the model.
         loads_on_demand: The first request for a model may wait while it loads.
         supports_only_function_tools: Tools of other types are silently ignored.
+        ignores_model_name: It serves one template under any model name.
         drops_old_turns: A prompt that exceeds the context loses its oldest turns.
         path_prefix: The server's path below the upstream, if that is llama-swap.
         served_model: The server's own name for the model, if it is not the client's.
@@ -53,6 +54,7 @@ class InferenceServer(ABC):
     base_policy: ClassVar[Policy] = Policy()
     loads_on_demand: ClassVar[bool] = False
     supports_only_function_tools: ClassVar[bool] = False
+    ignores_model_name: ClassVar[bool] = False
     drops_old_turns: ClassVar[bool] = False
 
     path_prefix: str = ""
@@ -85,16 +87,14 @@ class InferenceServer(ABC):
 
         Models of one upstream that have equal fingerprints share a search result.
         """
-        return session.model, await self.hash_sample_prompts(session)
-
-    async def hash_sample_prompts(self, session: ProbeSession) -> int:
         session = replace(session, api="chat")
         renders = [
             self.render_payload(session, build_probe_request(sequence))
             for sequence in _FINGERPRINT_SEQUENCES
         ]
         prompts = await session.sender.gather(renders)
-        return hash(re.sub(r"\d", "", repr(prompts)))  # a template may print the time
+        text = re.sub(r"\d", "", repr(prompts))  # a template may print the time
+        return hash(text if self.ignores_model_name else (session.model, text))
 
     async def render_request(
         self, session: ProbeSession, request: Json

@@ -1,6 +1,5 @@
 """KoboldCpp, whose token-count route returns the prompt of a chat request."""
 
-from collections.abc import Hashable
 from dataclasses import dataclass
 
 from ...apis import Json
@@ -25,10 +24,11 @@ class _KoboldCppEmulation(ConverterEmulation):
 
 @dataclass(frozen=True)
 class KoboldCpp(InferenceServer):
-    """KoboldCpp, which serves one template under any model name."""
+    """Renders through `/api/extra/tokencount`."""
 
     name = "KoboldCpp"
     emulation = _KoboldCppEmulation()
+    ignores_model_name = True
 
     async def render_payload(
         self, session: ProbeSession, payload: Json
@@ -37,6 +37,3 @@ class KoboldCpp(InferenceServer):
         payload = {"messages": payload["messages"]}
         prompt = await session.fetch_field("/api/extra/tokencount", payload, "prompt")
         return require_prompt(prompt)
-
-    async def fetch_fingerprint(self, session: ProbeSession) -> Hashable:
-        return await self.hash_sample_prompts(session)

@@ -150,8 +150,12 @@ class Vllm(InferenceServer):
         return require_prompt(text)
 
     async def fetch_fingerprint(self, session: ProbeSession) -> Hashable:
-        # The configuration must not change the result, so this uses none.
-        return session.model, await Vllm().hash_sample_prompts(session)
+        # The first fingerprint is taken before the `/render` routes are found.
+        if self.has_render_route:
+            return await replace(self, has_render_route=False).fetch_fingerprint(
+                session
+            )
+        return await super().fetch_fingerprint(session)
 
     async def fetch_configuration(self, session: ProbeSession) -> InferenceServer:
         result = await session.send_unchecked(
@@ -195,10 +199,11 @@ class Vllm(InferenceServer):
 
 @dataclass(frozen=True)
 class Sglang(Vllm):
-    """SGLang, which has one template for any model name, and no `/render` routes."""
+    """Renders through `/tokenize`, because it has no `/render` routes."""
 
     name = "SGLang"
     emulation = _SglangEmulation()
+    ignores_model_name = True
 
     async def render_request(
         self, session: ProbeSession, request: Json
@@ -207,9 +212,6 @@ class Sglang(Vllm):
         if self.count_path and "image" in list_block_types(request, session.api):
             return await replace(self, count_path="").render_request(session, request)
         return await super().render_request(session, request)
-
-    async def fetch_fingerprint(self, session: ProbeSession) -> Hashable:
-        return await self.hash_sample_prompts(session)
 
     async def fetch_configuration(self, session: ProbeSession) -> InferenceServer:
         if session.api == "chat":
