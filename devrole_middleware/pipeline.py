@@ -280,10 +280,7 @@ class Pipeline:
     def _learner(self) -> PolicyLearner:
         from .fitting.learning.learner import PolicyLearner  # imports asyncio
 
-        learner = PolicyLearner(self.resolver, self._log, self._on_learning_event)
-        # `cached_property` has no lock, and concurrent threads must share one learner.
-        shared_learner: PolicyLearner = vars(self).setdefault("_learner", learner)
-        return shared_learner
+        return PolicyLearner(self.resolver, self._log, self._on_learning_event)
 
     def _can_learn(self, resolution: Resolution, backend: Backend) -> bool:
         if self.settings.dry_run:
