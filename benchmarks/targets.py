@@ -209,7 +209,8 @@ def create_rejected_transport_target(sample):
     """Send `sample` to a backend that rejects it and accepts any synthetic request."""
     url = f"http://localhost{PATHS[sample.api]}"
     body = b'{"is_invalid":true,' + sample.body[1:]
-    completion = {"choices": [], "usage": {"prompt_tokens": 100}}
+    choice = {"message": {"content": "."}, "finish_reason": "length"}
+    completion = {"choices": [choice], "usage": {"prompt_tokens": 100}}
 
     def handle_request(request):
         if request.url != url:

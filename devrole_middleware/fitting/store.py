@@ -11,7 +11,6 @@ because a stale profile is better than none, and the next backoff doubles the la
     SEARCH_FAILURE   model and client scope         why a search failed; a backoff
     SEARCH_PROGRESS  upstream and credential        expires if the backend is silent
     SEARCH_COST      upstream and credential        the times of synthetic requests
-    STRUCTURE        client scope and body's hash   the structure of a rejected body
     ACCEPTED         model, and maybe a structure   the backend has accepted it
     LOG_LINE         model and source               the last line that was logged
     WARNING          upstream and cause             a failed probe has been logged
@@ -42,7 +41,6 @@ class Topic(StrEnum):
     SEARCH_FAILURE = auto()
     SEARCH_PROGRESS = auto()
     SEARCH_COST = auto()
-    STRUCTURE = auto()
     ACCEPTED = auto()
     LOG_LINE = auto()
     WARNING = auto()

@@ -257,32 +257,16 @@ class RetryHandler:
         return failure
 
     def _find_structure(self) -> Hashable | None:
-        """Identify the request's structure; None if no search could change its body.
-
-        That costs about 20 rewrites, and clients send a rejected body again. So the
-        result is stored under the hash of the body.
-        """
-        resolution = self._resolution
-        key = (
-            self._client_key,
-            resolution.policy_config,
-            (resolution.policy, *self._sent_policies),
-            hash(self._request.data),
-        )
-        entry = self._store.get_entry(Topic.STRUCTURE, key)
-        structure: Hashable | None = None
-        if entry:
-            structure = entry.value
-        elif self._can_change_body() and self._synthetic_request:
-            structure = _identify_structure(self._synthetic_request, resolution)
-        self._store.set_value(Topic.STRUCTURE, key, structure)
-        return structure
+        """Identify the request's structure; None if no search could change its body."""
+        if self._can_change_body() and self._synthetic_request:
+            return _identify_structure(self._synthetic_request, self._resolution)
+        return None
 
     def _can_change_body(self) -> bool:
         """Return whether a policy that a search can find gives a new body."""
         fixed_fields = self._resolution.policy_config.explicit_fields
         policies = list_strictest_policies(self._resolution.policy, fixed_fields)
-        policies.append(_ORIGINAL_POLICY)
+        policies.insert(0, _ORIGINAL_POLICY)  # it takes no time to apply
         return any(self._gives_new_body(policy) for policy in policies)
 
     @cached_property

@@ -362,15 +362,6 @@ def test_request_that_no_policy_changes_causes_no_search():
     assert ClockHarness("gemma3").count_search_requests("UAU") == 0
 
 
-@pytest.mark.parametrize("role_sequence", ["UAU", "UDU"])
-def test_body_that_is_rejected_again_is_not_analysed_again(role_sequence):
-    harness = ClockHarness("qwen3")
-    harness.backend.intercept = lambda body: not is_synthetic(body) and build_error(400)
-    harness.count_search_requests(role_sequence)
-    with patch.object(learner, "list_strictest_policies", side_effect=AssertionError):
-        assert harness.count_search_requests(role_sequence) == 0
-
-
 def test_body_that_is_rejected_again_is_searched_for_another_key_or_later():
     harness = ClockHarness("qwen3")
     harness.backend.intercept = lambda body: not is_synthetic(body) and build_error(400)
