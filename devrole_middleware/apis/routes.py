@@ -14,9 +14,6 @@ class Routes:
 
     Args:
         paths: Suffixes to add, each with its API, or to remove, with None.
-
-    Attributes:
-        match: Returns the dialect of the longest suffix of a path, or None.
     """
 
     def __init__(self, paths: Mapping[str, str | None]) -> None:
@@ -40,9 +37,10 @@ class Routes:
             for path, dialect in dialect_by_path.items()
         }
         self._suffixes = sorted(self._dialect_by_suffix, key=len, reverse=True)
-        self.match = lru_cache(self._find_dialect)
 
-    def _find_dialect(self, path: str) -> Dialect | None:
+    @lru_cache  # noqa: B019 (an instance is small, and lives as long as its app)
+    def match(self, path: str) -> Dialect | None:
+        """Return the dialect of the longest suffix that matches `path`."""
         for suffix in self._suffixes:
             if path.endswith(suffix):
                 return self._dialect_by_suffix[suffix]
