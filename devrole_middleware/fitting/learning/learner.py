@@ -248,25 +248,28 @@ class RetryHandler:
             return False
         if self._store.get_value(Topic.SEARCH_FAILURE, self._client_key):
             return False
-        return bool(self._find_structure()) and not self._get_structure_failure()
+        return self._has_structure() and not self._get_structure_failure()
 
     def _get_structure_failure(self) -> NoPolicy | None:
         """Return why this client's search of the structure failed, during a backoff."""
-        key = self._client_key, self._find_structure()
+        if not self._has_structure():
+            return None
+        assert self._synthetic_request
+        structure = _identify_structure(self._synthetic_request, self._resolution)
+        key = self._client_key, structure
         failure: NoPolicy | None = self._store.get_value(Topic.SEARCH_FAILURE, key)
         return failure
 
-    def _find_structure(self) -> Hashable | None:
-        """Identify the request's structure; None if no search could change its body."""
-        if self._can_change_body() and self._synthetic_request:
-            return _identify_structure(self._synthetic_request, self._resolution)
-        return None
+    def _has_structure(self) -> bool:
+        """Return whether a search can reproduce the request, and could change it."""
+        return self._can_change_body() and self._synthetic_request is not None
 
     def _can_change_body(self) -> bool:
         """Return whether a policy that a search can find gives a new body."""
+        if self._gives_new_body(_ORIGINAL_POLICY):
+            return True
         fixed_fields = self._resolution.policy_config.explicit_fields
         policies = list_strictest_policies(self._resolution.policy, fixed_fields)
-        policies.insert(0, _ORIGINAL_POLICY)  # it takes no time to apply
         return any(self._gives_new_body(policy) for policy in policies)
 
     @cached_property
