@@ -58,19 +58,20 @@ class ChangeLog(Struct, gc=False):
 
     moves: list[Move] = []
     repair_names: list[str] = []
-    not_carried: set[str] = set()
+    not_carried: list[str] = []
     merged_count: int = 0
 
     def extend(self, other: ChangeLog) -> None:
         self.moves += other.moves
         self.repair_names += other.repair_names
-        self.not_carried |= other.not_carried
+        self.not_carried += other.not_carried
         self.merged_count += other.merged_count
 
     def build_report(
         self, api: str, model: str, policy: Policy, policy_source: str, seconds: float
     ) -> Report:
         names = self.repair_names
+        lost_fields = self.not_carried
         fields: dict[str, Any] = {
             "api": api,
             "model": model,
@@ -80,7 +81,7 @@ class ChangeLog(Struct, gc=False):
             "noted": 0,
             "renamed": 0,
             "merged": self.merged_count,
-            "not_carried": tuple(sorted(self.not_carried)) if self.not_carried else (),
+            "not_carried": tuple(sorted(set(lost_fields))) if lost_fields else (),
             "moves": tuple(self.moves),
             "seconds": seconds,
             "repaired": tuple(dict.fromkeys(names)) if names else (),

@@ -17,7 +17,7 @@ from .conversation.placement import place_instructions, rename_instructions
 from .conversation.windows import parse_around_instructions
 from .errors import BodyParseError, BodyTooLargeError
 from .policy import METADATA_FIELDS, Policy
-from .repairs import Repair, apply_repairs, select_repairs
+from .repairs import RepairGroups, apply_repairs, select_repairs
 from .report import ChangeLog, Report
 
 _MOVING_PLACEMENTS = frozenset({"hoist", "inline", "hoist-only", "hoist-all"})
@@ -159,16 +159,16 @@ def rewrite_request(
         context = replace(context, is_continuation=True)
     changes = ChangeLog()
     conversation = Conversation(dialect, body, items, [], policy, context, changes)
-    first_repairs, last_repairs, request_repairs = select_repairs(policy.steps)
+    repairs = select_repairs(policy.steps)
     try:
         if not items or type(items[0]) is not list:
-            new_items = _rewrite_items(conversation, first_repairs, last_repairs)
+            new_items = _rewrite_items(conversation, repairs)
         elif dialect.supports_batches:
-            new_items = _rewrite_batch(conversation, first_repairs, last_repairs)
+            new_items = _rewrite_batch(conversation, repairs)
         else:
             return None
-        if request_repairs:
-            apply_repairs(conversation, request_repairs)
+        if repairs.on_request:
+            apply_repairs(conversation, repairs.on_request)
     except RecursionError:  # a nested value is decoded deeper in the stack
         raise build_nesting_error() from None
     if request.had_lone_surrogates:
@@ -188,39 +188,35 @@ def rewrite_request(
     return RewriteResult(new_body, request, policy, report)
 
 
-def _rewrite_batch(
-    batch: Conversation, first_repairs: list[Repair], last_repairs: list[Repair]
-) -> list[Any]:
+def _rewrite_batch(batch: Conversation, repairs: RepairGroups) -> list[Any]:
     """Return the new conversations of `batch`, or its own if nothing changed."""
     rows = []
     for row in batch.items:
         if type(row) is list:
             conversation = replace(batch, items=row, changes=ChangeLog())
-            row = _rewrite_items(conversation, first_repairs, last_repairs)
+            row = _rewrite_items(conversation, repairs)
             batch.changes.extend(conversation.changes)
         rows.append(row)
     return rows if batch.changes.moves or batch.changes.repair_names else batch.items
 
 
-def _rewrite_items(
-    conversation: Conversation, first_repairs: list[Repair], last_repairs: list[Repair]
-) -> list[Any]:
+def _rewrite_items(conversation: Conversation, repairs: RepairGroups) -> list[Any]:
     """Return the new items of `conversation`, or its own if nothing changed."""
     dialect = conversation.dialect
     items = conversation.items
     policy = conversation.policy
-    if first_repairs or last_repairs or len(items) < _MIN_SKIPPABLE_COUNT:
+    if repairs.reads_parts or len(items) < _MIN_SKIPPABLE_COUNT:
         conversation.parts = dialect.parse_items(items, 0, len(items))
     else:
         conversation.parts = parse_around_instructions(dialect, items)
-    if first_repairs:
-        apply_repairs(conversation, first_repairs)
+    if repairs.before_placement:
+        apply_repairs(conversation, repairs.before_placement)
     if policy.placement in _MOVING_PLACEMENTS or not policy.system_role:
         place_instructions(conversation)
     elif policy.placement == "rename":
         rename_instructions(conversation)
-    if last_repairs:
-        apply_repairs(conversation, last_repairs)
+    if repairs.after_placement:
+        apply_repairs(conversation, repairs.after_placement)
     if conversation.changes.moves or conversation.changes.repair_names:
         return dialect.write_parts(conversation.parts)
     return items

@@ -105,7 +105,8 @@ class DevRoleMiddleware:
                     "body": processed.body,
                     "more_body": False,
                 }
-                other_headers.append((b"content-length", b"%d" % len(processed.body)))
+                length = str(len(processed.body)).encode()
+                other_headers.append((b"content-length", length))
                 # The scope is not copied: outer tracing layers read the route that the
                 # router will write into it.
                 scope["headers"] = other_headers

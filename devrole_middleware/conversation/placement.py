@@ -261,7 +261,7 @@ class _Placer(Struct, gc=False):
         self.annotated.sort(key=lambda instruction: instruction.message.index or 0)
         self.dialect.merge_settings(self.conversation.body, self.annotated)
         for instruction in self.annotated:
-            self.conversation.changes.not_carried.update(instruction.fields)
+            self.conversation.changes.not_carried += instruction.fields
 
     def _read_fields(self, instruction: Instruction) -> bool:
         """Set aside the dialect's own fields. Return False if `instruction` expired."""
@@ -375,7 +375,7 @@ class _Placer(Struct, gc=False):
         )
         if field_sets:
             message.set_fields(merge_fields(field_sets))
-            self.conversation.changes.not_carried |= _find_conflicts(field_sets)
+            self.conversation.changes.not_carried += _find_conflicts(field_sets)
         return message
 
     def _format_note(self, texts: list[Text]) -> Text:
@@ -403,7 +403,8 @@ class _Placer(Struct, gc=False):
     def _drop_block_fields(self, instructions: list[Instruction]) -> None:
         for instruction in instructions:
             for text in instruction.texts:
-                self.conversation.changes.not_carried.update(text.fields)
+                if text.fields:
+                    self.conversation.changes.not_carried += text.fields
 
     def _add_moves(
         self,

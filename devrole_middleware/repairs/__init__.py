@@ -7,6 +7,8 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
+from msgspec import Struct
+
 from ..conversation.exchanges import Conversation
 from ..policy import RepairName
 from . import content, metadata, reasoning, tool_calls, tool_results, tools, turns
@@ -87,13 +89,27 @@ LOSSY_REPAIR_NAMES = frozenset(
 LOSSY_FEATURES = frozenset({"binary-files", "hosted-tools"})
 
 
+class RepairGroups(Struct, frozen=True):
+    """The repairs of one policy, in the order in which they are applied.
+
+    Attributes:
+        reads_parts: A repair needs every item to be parsed.
+    """
+
+    before_placement: list[Repair]
+    after_placement: list[Repair]
+    on_request: list[Repair]
+    reads_parts: bool
+
+
 @lru_cache
-def select_repairs(names: frozenset[str]) -> tuple[list[Repair], ...]:
-    """Return the repairs with these `names` in each of the three groups."""
-    return tuple(
+def select_repairs(names: frozenset[str]) -> RepairGroups:
+    """Return the repairs that have these `names`."""
+    before, after, on_request = (
         [repair for repair in group if repair.name in names]
         for group in (BEFORE_PLACEMENT, AFTER_PLACEMENT, REQUEST_REPAIRS)
     )
+    return RepairGroups(before, after, on_request, bool(before or after))
 
 
 def apply_repairs(conversation: Conversation, repairs: list[Repair]) -> None:
