@@ -76,6 +76,17 @@ def test_no_text_is_lost_and_turns_keep_their_order(api, data, policy):
     assert exempt[0] == exempt[1]
 
 
+@given(data=st.data(), placement=strategies.placements)
+def test_repair_that_changes_nothing_does_not_affect_placement(api, data, placement):
+    """With no repair, a long conversation is parsed only around its instructions."""
+    first, second = data.draw(strategies.shapes), data.draw(strategies.shapes)
+    role_sequence = first + "UA" * 2 * len(first + second) + second
+    top_fields = data.draw(st.sampled_from(strategies.TOP_FIELDS[api]))
+    request = build_request(role_sequence, api, **top_fields)
+    policy = Policy(placement, repairs={"encrypted-reasoning"})
+    assert rewrite_json(request, api, placement) == rewrite_json(request, api, policy)
+
+
 @given(data=st.data(), policy=strategies.policies)
 def test_no_text_is_invented(api, data, policy):
     policy = replace(policy, note="{text}")

@@ -63,16 +63,18 @@ def test_note_is_appended_to_result(api, content):
     assert ("\\n" in json.dumps(last)) == bool(content)
 
 
-@pytest.mark.parametrize("role_sequence", ["UCTS", "UCST"])
+@pytest.mark.parametrize("earlier_turns", ["", "UA" * 10], ids=["short", "long"])
+@pytest.mark.parametrize("role_sequence", ["UCTS", "UCST", "UCDTS"])
 @pytest.mark.parametrize(
     ("caller", "item_count"), [("direct", 3), ("code_execution_20260120", 4)]
 )
 def test_anthropic_result_for_program_is_not_appendable(
-    role_sequence, caller, item_count
+    earlier_turns, role_sequence, caller, item_count
 ):
-    body = build_request(role_sequence, "messages")
-    body["messages"][1]["content"][0]["caller"] = {"type": caller}
-    assert len(rewrite_json(body, "messages")["messages"]) == item_count
+    body = build_request(earlier_turns + role_sequence, "messages")
+    body["messages"][len(earlier_turns) + 1]["content"][0]["caller"] = {"type": caller}
+    items = rewrite_json(body, "messages")["messages"]
+    assert len(items) == len(earlier_turns) + item_count
 
 
 def test_responses_result_for_direct_caller_is_appendable():
