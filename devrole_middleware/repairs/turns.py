@@ -99,11 +99,11 @@ def remove_empty_instructions(conversation: Conversation) -> bool:
             is_non_empty(value) for value in part.get_fields().values()
         ):
             parts.append(part)
-    parts = parts or conversation.parts[-1:]  # APIs reject an empty conversation
-    if len(parts) < len(conversation.parts):
-        conversation.set_parts(parts)
-        is_changed = True
-    return is_changed
+    if len(parts) == len(conversation.parts):
+        return is_changed
+    # APIs reject an empty conversation.
+    conversation.set_parts(parts or [build_message("user", BLANK_CONTENT)])
+    return True
 
 
 def _is_blank_content(content: Value) -> bool:

@@ -96,20 +96,20 @@ def test_blank_system_field_is_removed(rewrite_body, api, field):
 @pytest.mark.parametrize(
     "messages",
     [
-        [{"role": "system", "content": ""}],
         [{"role": "system", "content": "Be brief."}, USER],
         [{"role": "system", "content": "", "tools": [{"type": "function"}]}, USER],
     ],
 )
-def test_instruction_with_text_or_fields_or_no_turn_is_kept(rewrite_body, messages):
+def test_instruction_with_text_or_fields_is_kept(rewrite_body, messages):
     body = {"messages": messages}
     assert rewrite_body(body, "chat", repairs={"empty-system"}) == body
 
 
-def test_conversation_of_empty_instructions_keeps_only_the_last(rewrite_body):
+@pytest.mark.parametrize("repairs", [{"empty-system"}, {"empty-system", "user-first"}])
+def test_conversation_of_empty_instructions_becomes_a_blank_turn(rewrite_body, repairs):
     messages = [{"role": "system", "note": None}, {"role": "system", "content": ""}]
-    actual = rewrite_body({"messages": messages}, "chat", repairs={"empty-system"})
-    assert actual == {"messages": messages[1:]}
+    actual = rewrite_body({"messages": messages}, "chat", repairs=repairs)
+    assert actual == {"messages": [{"role": "user", "content": " "}]}
 
 
 def test_repair_of_a_top_level_field_leaves_a_string_input_as_it_is(rewrite_body):
