@@ -233,9 +233,8 @@ def find_render_error(
         if marker.startswith(marker_prefix)
         and marker[-2] not in _MODEL_CODES + DEFINITION_CODE
     ]
-    rendered_order = [
-        marker for marker in rendered_markers if marker in ordered_markers
-    ]
+    marker_set = set(ordered_markers)
+    rendered_order = [marker for marker in rendered_markers if marker in marker_set]
     if rendered_order != ordered_markers:
         return "reorders the messages"
     return ""
