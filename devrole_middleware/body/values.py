@@ -115,7 +115,7 @@ def has_prefix(string: String, prefix: str) -> bool:
 def join_paragraphs(strings: Sequence[String]) -> String:
     """Join the non-empty `strings`, with a blank line between each two.
 
-    None is decoded, because escaped JSON can be joined as it is.
+    No string is decoded, because escaped JSON can be joined as it is.
     """
     if len(strings) == 1:
         return strings[0]
