@@ -31,6 +31,7 @@ from ..conversation.content import (
 )
 from ..conversation.model import (
     ASSISTANT,
+    INSTRUCTION_ROLES,
     NO_RECORD,
     OTHER,
     RESULT,
@@ -453,7 +454,7 @@ def _has_signed_block(item: MessagesItem) -> bool:
 def _follows_program_call(items: list[MessagesItem], index: int) -> bool:
     """Return whether a program has made a call in the turn before `index`."""
     index -= 1
-    while index > 0 and items[index].role in ("system", "developer"):
+    while index > 0 and items[index].role in INSTRUCTION_ROLES:
         index -= 1
     for block in decode_blocks(items[index].content):
         if block.caller is not ABSENT and _is_program(block.caller):

@@ -12,7 +12,13 @@ from ..conversation.content import (
     join_contents,
     to_readable_content,
 )
-from ..conversation.model import Instruction, Message, Part, ToolResult
+from ..conversation.model import (
+    INSTRUCTION_ROLES,
+    Instruction,
+    Message,
+    Part,
+    ToolResult,
+)
 from ..errors import RequestError
 from .base import Completion, Json, decode_arguments, get_content_text
 from .chat import CHAT_KIND_BY_ROLE, ChatBody, ChatDialect, ChatItem
@@ -121,7 +127,7 @@ def _from_chat_message(message: Json) -> Json:
         if urls:
             message["images"] = [url.partition(",")[2] for url in urls]
         # Other lists stay, because clients send them although Ollama rejects them.
-        if urls or message["role"] in ("system", "developer"):
+        if urls or message["role"] in INSTRUCTION_ROLES:
             message["content"] = get_content_text(blocks)
     if message.get("reasoning_content"):
         message["thinking"] = message.pop("reasoning_content")

@@ -14,6 +14,7 @@ import msgspec
 from ..apis import DIALECTS, Dialect, Json
 from ..checking.client import CheckError, ProviderClient
 from ..config.options import parse_placement
+from ..conversation.model import INSTRUCTION_ROLES
 from ..datasets.errors import InvalidRowError
 from ..datasets.rows import parse_row
 from ..errors import BodyParseError, BodyTooLargeError, ConfigError, RequestError
@@ -266,7 +267,7 @@ async def _print_prompts(
         turns = [
             item
             for item in old_request[dialect.items_field]
-            if item.get("role") not in ("system", "developer")
+            if item.get("role") not in INSTRUCTION_ROLES
         ]
         old_prompt = await render(old_request | {dialect.items_field: turns})
         if isinstance(old_prompt, Rejection):

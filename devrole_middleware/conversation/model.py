@@ -58,6 +58,7 @@ OTHER: Final = "other"  # any other item, which is taken for the model's output
 CLIENT_KINDS = frozenset({USER, RESULT})
 MODEL_KINDS = frozenset({ASSISTANT, REASONING, OTHER})
 NON_TURN_KINDS = frozenset({INSTRUCTION, EXEMPT})
+INSTRUCTION_ROLES = ("system", "developer")
 
 # `legacy` is a call with no type, or a result with the role `function`. `built-in` is a
 # tool with call and result types of its own, or a call that cannot be understood.

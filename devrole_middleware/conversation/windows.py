@@ -3,12 +3,20 @@
 from operator import length_hint
 from typing import TYPE_CHECKING, Any
 
-from .model import CLIENT_KINDS, MODEL_KINDS, NO_RECORD, OTHER, Part, UnparsedItems
+from .model import (
+    CLIENT_KINDS,
+    INSTRUCTION_ROLES,
+    MODEL_KINDS,
+    NO_RECORD,
+    OTHER,
+    Part,
+    UnparsedItems,
+)
 
 if TYPE_CHECKING:
     from ..apis import Dialect
 
-_INSTRUCTION_ROLES = frozenset({"system", "developer"})
+_INSTRUCTION_ROLES = frozenset(INSTRUCTION_ROLES)
 _MIN_ITEMS_PER_WINDOW = 4  # finding a window takes as long as parsing this many
 
 

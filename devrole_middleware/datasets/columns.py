@@ -27,6 +27,7 @@ from ..body.values import (
     is_null,
     is_object_list,
 )
+from ..conversation.model import INSTRUCTION_ROLES
 from ..policy import Policy
 from ..request import ParsedRequest, RewriteResult, parse_request, rewrite_request
 from .detection import CHAT
@@ -259,7 +260,7 @@ def _has_same_opening(messages: Messages, prompt: Messages) -> bool:
 
 
 def _is_instruction(message: Value) -> bool:
-    return _get_role(message) in ("system", "developer")
+    return _get_role(message) in INSTRUCTION_ROLES
 
 
 def _has_equal_messages(first: Messages, second: Messages) -> bool:

@@ -22,6 +22,7 @@ from ..body.values import (
     is_null,
 )
 from ..conversation.content import parse_content
+from ..conversation.model import INSTRUCTION_ROLES
 from ..request import ParsedRequest, parse_request
 
 CHAT = DIALECTS["chat"]
@@ -34,7 +35,6 @@ DETECTION_FIELDS = ("system", "max_tokens", "options", "keep_alive", "think")
 _MESSAGES_BLOCK_TYPES = frozenset(
     {"tool_use", "tool_result", "server_tool_use", "redacted_thinking"}
 ).union(TOOL_CHANGE_TYPES)
-_INSTRUCTION_ROLES = ("system", "developer")
 _match_option_name = re.compile("[a-z]+[a-z_]{3}").fullmatch  # not the A of a quiz
 
 
@@ -111,12 +111,12 @@ def _has_system_prompt_field(fields: Fields, items: list[Item]) -> bool:
     system_texts = _list_texts(fields.get("system"))
     if not system_texts:
         return False
-    if items and items[0].role in _INSTRUCTION_ROLES and "max_tokens" not in fields:
+    if items and items[0].role in INSTRUCTION_ROLES and "max_tokens" not in fields:
         return False
     return not any(
         _list_texts(item.content) == system_texts
         for item in items
-        if item.role in _INSTRUCTION_ROLES
+        if item.role in INSTRUCTION_ROLES
     )
 
 

@@ -16,11 +16,11 @@ from typing import Any, NamedTuple
 from msgspec import json
 
 from ..apis import DIALECTS, Json
+from ..conversation.model import INSTRUCTION_ROLES
 from ..policy import Policy
 from ..request import parse_request, rewrite_request
 
 INSTRUCTION_CODES = "SKDL"
-INSTRUCTION_ROLES = ("system", "developer")
 # The code of a marker in a tool's definition, which may be anywhere in the prompt.
 DEFINITION_CODE = "p"
 MARKER_PATTERN = re.compile(r"mark\d+[a-z][12]")

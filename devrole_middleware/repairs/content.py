@@ -27,8 +27,8 @@ from ..conversation.content import (
 from ..conversation.exchanges import PAIRED_TYPES, Conversation
 from ..conversation.model import (
     ASSISTANT,
-    EXEMPT,
     INSTRUCTION,
+    NON_TURN_KINDS,
     RESULT,
     USER,
     Attachment,
@@ -40,7 +40,7 @@ from ..conversation.model import (
 REMOVED_IMAGE = "[An image was removed, because this model does not accept images.]"
 REMOVED_FILE = "[A file was removed, because this model does not accept its format.]"
 
-_TURN_KINDS = frozenset({USER, ASSISTANT})
+_SPEAKER_KINDS = frozenset({USER, ASSISTANT})
 
 # A gateway may have joined more text to the line. So a pair must end with a semicolon
 # or the line, and all but the first must have one of Claude Code's keys, which start
@@ -66,7 +66,7 @@ def repair_content_types(conversation: Conversation) -> bool:
                 is_empty = content_type is NoneType
                 part.set_content("" if is_empty else format_json(part.content))
                 is_changed = True
-        elif type(part) is Message and part.kind in _TURN_KINDS and not part.calls:
+        elif type(part) is Message and part.kind in _SPEAKER_KINDS and not part.calls:
             if not is_null(part.content) or part.opaque_call_ids:
                 continue
             if not dialect.get_legacy_call(part):
@@ -79,7 +79,7 @@ def remove_null_fields(conversation: Conversation) -> bool:
     """Repair the nulls that OpenAI allows, but stricter backends reject."""
     is_changed = False
     for part in conversation.parts:
-        if part.kind is INSTRUCTION or part.kind is EXEMPT:
+        if part.kind in NON_TURN_KINDS:
             continue
         if (
             type(part) is Message
@@ -123,7 +123,7 @@ def remove_images(conversation: Conversation) -> bool:
 
 def _find_final_user_turn(parts: list[Part]) -> Part | None:
     for part in reversed(parts):
-        if part.kind is not INSTRUCTION and part.kind is not EXEMPT:
+        if part.kind not in NON_TURN_KINDS:
             return part if part.kind is USER else None
     return None
 

@@ -17,6 +17,7 @@ from ..conversation.model import (
     INSTRUCTION,
     MODEL_KINDS,
     NO_RECORD,
+    NON_TURN_KINDS,
     RESULT,
     ContentBuilder,
     Message,
@@ -264,7 +265,7 @@ def _convert_to_user_text(
         is_result = last_part.kind is RESULT
         if type(last_part) is Message and last_part.result_offset:
             is_result = last_part.result_offset == len(last_part.content)
-        if not is_result and last_part.kind not in (INSTRUCTION, EXEMPT):
+        if not is_result and last_part.kind not in NON_TURN_KINDS:
             client[offset:offset] = user_turns
             user_turns = []
         client += parts

@@ -21,7 +21,11 @@ from ..body.values import (
     view_json,
 )
 from ..conversation.exchanges import Conversation
-from ..conversation.model import EXEMPT, INSTRUCTION, Message, ToolChange
+from ..conversation.model import (
+    NON_TURN_KINDS,
+    Message,
+    ToolChange,
+)
 from .schemas import repair_function
 
 if TYPE_CHECKING:
@@ -146,7 +150,7 @@ def move_tool_declarations(conversation: Conversation) -> bool:
     entries = [
         part
         for part in conversation.parts
-        if (part.kind is INSTRUCTION or part.kind is EXEMPT) and type(part) is Message
+        if part.kind in NON_TURN_KINDS and type(part) is Message
     ]
     if not entries or dialect.is_batch(body):  # a batch shares its tools
         return False

@@ -28,6 +28,7 @@ from ..conversation.model import (
     CLIENT_KINDS,
     EXEMPT,
     INSTRUCTION,
+    NON_TURN_KINDS,
     OTHER,
     REASONING,
     USER,
@@ -48,7 +49,7 @@ def insert_first_user_turn(conversation: Conversation) -> bool:
         return False
     parts = conversation.parts
     index = 0
-    while index < len(parts) and parts[index].kind in (INSTRUCTION, EXEMPT):
+    while index < len(parts) and parts[index].kind in NON_TURN_KINDS:
         index += 1
     if index == len(parts):
         # An exempt item such as `compaction_trigger` must stay last.

@@ -28,7 +28,7 @@ from ...body.values import (
 from ...conversation.content import IMAGE_TYPES, TEXT_TYPES, is_billing_line
 from ...conversation.model import (
     EXEMPT,
-    INSTRUCTION,
+    NON_TURN_KINDS,
     OTHER,
     REASONING,
     Message,
@@ -273,7 +273,7 @@ class _StructureCopier:
             if message.opaque_call_ids:
                 ids = {"id": f"lsh_{item_id}", "call_id": item_id}
                 items = [item | ids for item in _SHELL_ITEMS]
-        elif message.kind in (INSTRUCTION, EXEMPT):
+        elif message.kind in NON_TURN_KINDS:
             changes = dialect.extract_tool_changes(message)
             if changes is not None:
                 self.declared_tools += [

@@ -13,10 +13,10 @@ from typing import NamedTuple
 from msgspec import json
 
 from ...apis import DIALECTS, Completion, Json
+from ...conversation.model import INSTRUCTION_ROLES
 from ..backend import HTTPResponse, ProbeError
 from ..probes import (
     DEFINITION_CODE,
-    INSTRUCTION_ROLES,
     MARKER_PATTERN,
     Rejection,
     RenderResult,
