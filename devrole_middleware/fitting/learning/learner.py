@@ -221,7 +221,10 @@ class RetryHandler:
             return None
         # If the rewritten structure is accepted, the content was the cause. The
         # original could then succeed only by losing text.
-        if self._get_structure_failure() is NoPolicy.STRUCTURE_ACCEPTED:
+        failure = self._store.get_value(
+            Topic.SEARCH_FAILURE, self._find_structure_key()
+        )
+        if failure is NoPolicy.STRUCTURE_ACCEPTED:
             return None
         return Retry(_ORIGINAL_POLICY, is_fallback=True)
 
@@ -248,21 +251,18 @@ class RetryHandler:
             return False
         if self._store.get_value(Topic.SEARCH_FAILURE, self._client_key):
             return False
-        return self._has_structure() and not self._get_structure_failure()
+        key = self._find_structure_key()
+        return bool(key) and not self._store.get_value(Topic.SEARCH_FAILURE, key)
 
-    def _get_structure_failure(self) -> NoPolicy | None:
-        """Return why this client's search of the structure failed, during a backoff."""
-        if not self._has_structure():
+    def _find_structure_key(self) -> Hashable:
+        """Return the key of this client's backoff for the request's structure.
+
+        It is None if a search cannot reproduce the request, or could not change it.
+        """
+        if not (self._can_change_body() and self._synthetic_request):
             return None
-        assert self._synthetic_request
         structure = _identify_structure(self._synthetic_request, self._resolution)
-        key = self._client_key, structure
-        failure: NoPolicy | None = self._store.get_value(Topic.SEARCH_FAILURE, key)
-        return failure
-
-    def _has_structure(self) -> bool:
-        """Return whether a search can reproduce the request, and could change it."""
-        return self._can_change_body() and self._synthetic_request is not None
+        return self._client_key, structure
 
     def _can_change_body(self) -> bool:
         """Return whether a policy that a search can find gives a new body."""
